@@ -11,7 +11,7 @@ namespace ntx::cpu {
 
 constexpr int kSpan = 256;      // quantised activations are padded with zeros to a multiple of this
 constexpr int kPanelRows = 32;  // weight rows that are unpacked together
-constexpr int kFewTokens = 2;   // too few to repay that
+constexpr int kFewTokens = 4;   // too few to repay that
 constexpr int kQueryTile = 32;  // an attention task covers at most this many (row, head) pairs
 constexpr int kMaxHeadSize = 256;
 

@@ -62,6 +62,7 @@ NTX_INLINE float max_lanes(__m256 eight) {
 
 constexpr int kLanes = 16;
 constexpr int kRegisters = 32;
+constexpr bool kSignsWholeBytes = false;  // see DotSum
 using Floats = __m512;
 using Ints = __m512i;
 
@@ -147,11 +148,13 @@ NTX_INLINE Floats spread(__m256 eight, int first) {
   return _mm512_permutexvar_ps(indices, _mm512_castps256_ps512(eight));
 }
 
-// In each lane, sums up to eight dot products of four unsigned Bits-bit quants and four signed bytes.
-template <int Bits>
+// In each lane, sums Steps dot products of four unsigned Bits-bit quants and four signed bytes.
+template <int Bits, int Steps>
 struct DotSum {
   Ints sum = _mm512_setzero_si512();
-  NTX_INLINE void add(Ints quants, Ints activations) { sum = _mm512_dpbusd_epi32(sum, quants, activations); }
+  NTX_INLINE void add(int /*step*/, Ints quants, Ints activations) {
+    sum = _mm512_dpbusd_epi32(sum, quants, activations);
+  }
   NTX_INLINE Floats total() const { return _mm512_cvtepi32_ps(sum); }
 };
 
@@ -159,6 +162,7 @@ struct DotSum {
 
 constexpr int kLanes = 8;
 constexpr int kRegisters = 16;
+constexpr bool kSignsWholeBytes = true;
 using Floats = __m256;
 using Ints = __m256i;
 
@@ -191,30 +195,29 @@ NTX_INLINE Floats spread(__m256 eight, int first) {
                                   _mm256_setr_epi32(at(0), at(1), at(2), at(3), at(4), at(5), at(6), at(7)));
 }
 
-template <int Bits>
+template <int Bits, int Steps>
 struct DotSum {
-  Ints sum = _mm256_setzero_si256();
+  // So many steps stay within 16 bits.
+  static constexpr int kNarrowSteps = lesser(Steps, Bits <= 4 ? 8 : Bits < 8 ? 1 << (7 - Bits) : 1);
+  Ints narrow, wide;
 
-  NTX_INLINE void add(Ints quants, Ints activations) {
-    if constexpr (Bits <= 4) {
-      // Eight such steps stay within 16 bits.
-      sum = _mm256_add_epi16(sum, _mm256_maddubs_epi16(quants, activations));
-    } else if constexpr (Bits <= 7) {
-      add_widened(quants, activations);
+  NTX_INLINE void add(int step, Ints quants, Ints activations) {
+    // Two products of a whole unsigned byte would saturate, so those come signed, and lend their sign.
+    Ints sum = Bits == 8
+                   ? _mm256_maddubs_epi16(_mm256_abs_epi8(quants), _mm256_sign_epi8(activations, quants))
+                   : _mm256_maddubs_epi16(quants, activations);
+    if (step % kNarrowSteps != 0) sum = _mm256_add_epi16(narrow, sum);
+    const bool widens = (step + 1) % kNarrowSteps == 0;
+    if (widens) sum = _mm256_madd_epi16(sum, _mm256_set1_epi16(1));
+    if (widens && step >= kNarrowSteps) sum = _mm256_add_epi32(wide, sum);
+    asm volatile("" : "+x"(sum));  // GCC would otherwise do all the products first, and spill them
+    if (widens) {
+      wide = sum;
     } else {
-      // Two products of a whole byte would saturate.
-      const Ints top = _mm256_set1_epi8(-128);
-      add_widened(quants & top, activations);
-      add_widened(quants & ~top, activations);
+      narrow = sum;
     }
   }
-  NTX_INLINE Floats total() const { return _mm256_cvtepi32_ps(Bits <= 4 ? widen(sum) : sum); }
-
- private:
-  static NTX_INLINE Ints widen(Ints pairs) { return _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)); }
-  NTX_INLINE void add_widened(Ints quants, Ints activations) {
-    sum = _mm256_add_epi32(sum, widen(_mm256_maddubs_epi16(quants, activations)));
-  }
+  NTX_INLINE Floats total() const { return _mm256_cvtepi32_ps(wide); }
 };
 
 #endif

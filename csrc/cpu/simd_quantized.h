@@ -39,6 +39,8 @@ template <class F>
 struct Span {
   static constexpr int kBytes = kSpan / F::kWeights * F::kBytes;
   static constexpr int kParts = kGroup / F::kScaleSpan;  // scales in a group
+  static constexpr bool kSigned = F::kBits == 8 && kSignsWholeBytes;
+  static_assert(!kSigned || (F::kZero == 128 && F::kMinSign == 0));
 
   const uint8_t* blocks;
   __m256 scales[kParts], offsets[kParts];
@@ -51,7 +53,7 @@ struct Span {
         scales[part] *=
             widen(F::scales(from, 2 * part), F::scales(from, 2 * part + 1)) - float(F::kScaleZero);
       }
-      offsets[part] = scales[part] * float(-F::kZero);
+      offsets[part] = scales[part] * float(kSigned ? 0 : -F::kZero);
       if constexpr (F::kMinSign != 0) {
         offsets[part] = halves(F::kD + 2) * float(F::kMinSign);
         if constexpr (F::kGroups > 1)
@@ -62,8 +64,9 @@ struct Span {
 
   NTX_INLINE __m256i quants(int group) const {
     const unsigned local = group % F::kGroups;
-    return F::template quants<VectorBytes>(blocks + group / F::kGroups * F::kBytes, {local / 2, local % 2})
-        .bytes;
+    const VectorBytes found =
+        F::template quants<VectorBytes>(blocks + group / F::kGroups * F::kBytes, {local / 2, local % 2});
+    return (kSigned ? found.plus_128() : found).bytes;
   }
 
   // As many groups as fill a register.
@@ -104,14 +107,14 @@ NTX_INLINE const uint8_t* span_blocks(const uint8_t* row, int index, int width, 
   return spare;
 }
 
-template <class F>
-float dot_row(const uint8_t* row, const Activations& input, int token) {
+template <class F, int Tokens>
+void dot_row(const uint8_t* row, const Activations& input, float (&out)[Tokens]) {
   constexpr int kParts = Span<F>::kParts, kGroupsAtOnce = kLanes / 8;
+  constexpr int kChains = Tokens == 1 ? 2 : 1;  // of additions, which a single one would wait for
   // Hardware prefetchers stop at page boundaries and start late.
   constexpr int kPrefetchDistance = 8192, kIntoL2 = 2;
-  const size_t base = size_t(token) * input.stride;
-  Floats sums[2] = {};
-  __m256 offset_sum = _mm256_setzero_ps();
+  Floats sums[Tokens][kChains] = {};
+  __m256 offset_sums[Tokens] = {};
   uint8_t spare[Span<F>::kBytes];
 
   for (int index = 0; index < input.stride / kSpan; ++index) {
@@ -119,45 +122,59 @@ float dot_row(const uint8_t* row, const Activations& input, int token) {
     NTX_UNROLL for (int line = 0; line < Span<F>::kBytes; line += 64) {
       __builtin_prefetch(span.blocks + kPrefetchDistance + line, 0, kIntoL2);
     }
-    const size_t at = base + index * kSpan;
-    const __m256 input_scales = _mm256_loadu_ps(input.scales + at / 32);
+    const auto at = [&](int token) { return size_t(token) * input.stride + size_t(index) * kSpan; };
     NTX_UNROLL for (int part = 0; part < kParts; ++part) {
-      const float* input_sums = kParts == 1 ? input.sums_32 + at / 32 : input.sums_16 + at / 16 + 8 * part;
-      offset_sum = _mm256_fmadd_ps(span.offsets[part], _mm256_loadu_ps(input_sums), offset_sum);
-      __m256 scales = input_scales;
-      if constexpr (kParts == 2) {
-        const int first = 4 * part;
-        scales =
-            _mm256_permutevar8x32_ps(scales, _mm256_setr_epi32(first, first, first + 1, first + 1, first + 2,
-                                                               first + 2, first + 3, first + 3));
+      __m256 scales[Tokens];
+      NTX_UNROLL for (int token = 0; token < Tokens; ++token) {
+        const float* input_sums =
+            kParts == 1 ? input.sums_32 + at(token) / 32 : input.sums_16 + at(token) / 16 + 8 * part;
+        if (!Span<F>::kSigned)
+          offset_sums[token] =
+              _mm256_fmadd_ps(span.offsets[part], _mm256_loadu_ps(input_sums), offset_sums[token]);
+        __m256 eight = _mm256_loadu_ps(input.scales + at(token) / 32);
+        if constexpr (kParts == 2) {
+          const int first = 4 * part;
+          eight =
+              _mm256_permutevar8x32_ps(eight, _mm256_setr_epi32(first, first, first + 1, first + 1, first + 2,
+                                                                first + 2, first + 3, first + 3));
+        }
+        scales[token] = eight * span.scales[part];
       }
-      scales *= span.scales[part];
       NTX_UNROLL for (int step = 0; step < 8 / kParts; step += kGroupsAtOnce) {
         const int group = 8 / kParts * part + step;
-        DotSum<F::kBits> dot;
-        dot.add(span.quants_from(group), load_ints(input.quants + at + group * kGroup));
-        Floats& sum = sums[step / kGroupsAtOnce % 2];
-        sum = fused(dot.total(), spread<8 / kParts>(scales, step * kParts), sum);
+        const Ints quants = span.quants_from(group);
+        NTX_UNROLL for (int token = 0; token < Tokens; ++token) {
+          DotSum<F::kBits, 1> dot;
+          dot.add(0, quants, load_ints(input.quants + at(token) + group * kGroup));
+          Floats& sum = sums[token][step / kGroupsAtOnce % kChains];
+          sum = fused(dot.total(), spread<8 / kParts>(scales[token], step * kParts), sum);
+        }
       }
     }
   }
-  return sum_lanes(sums[0] + sums[1]) + sum_lanes(offset_sum);
+  NTX_UNROLL for (int token = 0; token < Tokens; ++token) {
+    if constexpr (kChains == 2) sums[token][0] += sums[token][1];
+    out[token] = sum_lanes(sums[token][0]) + sum_lanes(offset_sums[token]);
+  }
 }
 
-template <class F>
+template <class F, int Tokens = kFewTokens>
 void multiply_by_row(const Product& product, RowRange weight_rows, const Activations& input) {
+  if constexpr (Tokens > 1) {
+    if (input.rows < Tokens) return multiply_by_row<F, Tokens - 1>(product, weight_rows, input);
+  }
   const size_t row_bytes = size_t(input.width) / F::kWeights * F::kBytes;
   for (int row = weight_rows.first; row < weight_rows.first + weight_rows.count; ++row) {
-    for (int token = 0; token < input.rows; ++token) {
-      store_output(product, token, row, dot_row<F>(product.weights + row * row_bytes, input, token));
-    }
+    float dots[Tokens];
+    dot_row<F>(product.weights + row * row_bytes, input, dots);
+    for (int token = 0; token < Tokens; ++token) store_output(product, token, row, dots[token]);
   }
 }
 
 // For several tokens, weights are unpacked once into a panel that has one weight row in each lane.
-constexpr int kPanelVectors = kRegisters / 16;
+constexpr int kPanelVectors = 2;
 constexpr int kPanelLanes = kPanelVectors * kLanes;
-constexpr int kTokenTile = kRegisters == 32 ? 6 : 4;
+constexpr int kTokenTile = kRegisters == 32 ? 6 : 3;
 static_assert(kPanelRows % kPanelLanes == 0);
 
 template <int Parts>
@@ -226,25 +243,26 @@ void multiply_panel(const PanelSpan<Parts>* panel, const Activations& input, int
       (Parts == 1 ? input.sums_32 : input.sums_16) + first_token * stride / kPartWeights;
 
   Floats sums[Tokens][kPanelVectors] = {};
-  for (unsigned part = 0; part < unsigned(input.width / kPartWeights); ++part) {
+  for (size_t part = 0; part < size_t(input.width / kPartWeights); ++part, quants += kPartWeights) {
     const PanelSpan<Parts>& span = panel[part / (8 * Parts)];
-    const unsigned local = part % (8 * Parts);
-    DotSum<Bits> dots[Tokens][kPanelVectors];
+    const size_t local = part % (8 * Parts);
+    const auto* weights = span.quants + local * (kPartWeights / 4);
+    DotSum<Bits, kPartWeights / 4> dots[Tokens][kPanelVectors];
     NTX_UNROLL for (int step = 0; step < kPartWeights / 4; ++step) {
-      const float* weights = span.quants[local * (kPartWeights / 4) + step];
       NTX_UNROLL for (int token = 0; token < Tokens; ++token) {
-        const Ints four = splat_word(quants + token * stride + part * kPartWeights + 4 * step);
-        NTX_UNROLL for (int v = 0; v < kPanelVectors; ++v) dots[token][v].add(load_ints(weights + v * kLanes),
-                                                                              four);
+        const Ints four = splat_word(quants + token * stride + 4 * step);
+        NTX_UNROLL for (int v = 0; v < kPanelVectors; ++v) dots[token][v].add(
+            step, load_ints(weights[step] + v * kLanes), four);
       }
     }
     NTX_UNROLL for (int token = 0; token < Tokens; ++token) {
-      const Floats scale = splat(scales[token * stride / kGroup + part / Parts]);
-      const Floats input_sum = splat(input_sums[token * stride / kPartWeights + part]);
+      const Floats scale = splat(scales[token * (stride / kGroup) + part / Parts]);
+      const Floats input_sum = splat(input_sums[token * (stride / kPartWeights) + part]);
       NTX_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
         Floats& sum = sums[token][v];
         sum = fused(dots[token][v].total(), scale * load(span.scales[local] + v * kLanes), sum);
-        sum = fused(input_sum, load(span.offsets[local] + v * kLanes), sum);
+        if (Bits < 8 || !kSignsWholeBytes)
+          sum = fused(input_sum, load(span.offsets[local] + v * kLanes), sum);
       }
     }
   }
@@ -267,7 +285,8 @@ void sweep_panel(const PanelSpan<Parts>* panel, const Product& product, RowRange
     }
   }
   if constexpr (Tokens > 1) {
-    sweep_panel<Parts, Bits, (Tokens > 2 ? Tokens - 2 : 1)>(panel, product, weight_rows, input, token);
+    sweep_panel<Parts, Bits, (Tokens > 3 ? Tokens - 2 : Tokens - 1)>(panel, product, weight_rows, input,
+                                                                     token);
   }
 }
 
@@ -279,7 +298,7 @@ void multiply_quantized(const Product& product, RowRange weight_rows, const Acti
   if (input.rows <= kFewTokens) return multiply_by_row<F>(product, weight_rows, input);
   constexpr int kParts = Span<F>::kParts;
   // Formats whose dot products are done alike share one copy of the code.
-  constexpr int kBits = kRegisters == 32 || F::kBits == 8 ? 8 : F::kBits <= 4 ? 4 : 7;
+  constexpr int kBits = kRegisters == 32 ? 8 : greater(F::kBits, 4);
   auto* panel = reinterpret_cast<PanelSpan<kParts>*>(scratch);
   for (int row = weight_rows.first; row < end; row += kPanelLanes) {
     const RowRange rows{row, lesser(kPanelLanes, end - row)};
