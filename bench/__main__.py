@@ -45,6 +45,17 @@ def measure_streams(case: Case, model: Path) -> dict[str, Any]:
     return {**json.loads(outcome.stdout), "peak_vram": outcome.peak_vram}
 
 
+def known_layers(case: Case, results: report.Results) -> dict[str, int]:
+    """Those of llama.cpp that were found to fit the same VRAM in another case."""
+    alike = (
+        other
+        for other in CASES
+        if (other.model, other.quant, other.vram) == (case.model, case.quant, case.vram)
+    )
+    found = (results.get(other.name, {}).get("llama_cpp", {}).get("layers") for other in alike)
+    return next(filter(None, found), {})
+
+
 def main() -> None:
     names = [case.name for case in CASES]
     parser = argparse.ArgumentParser(prog="python -m bench", description="Time ntx beside llama.cpp.")
@@ -88,10 +99,16 @@ def main() -> None:
                 else:
                     keep(case, "ntx", measure_ntx(case, path))
                 if options.llama_cpp and case.compared:
-                    layers = results.get("ram", {}).get("llama_cpp", {}).get("layers", {})
+                    layers = known_layers(case, results)
                     measure = measure_sequences if case.streams else measure_llama_cpp
                     keep(case, "llama_cpp", measure(options.llama_cpp, case, path, layers))
-    print(report.table(results), *report.round_lines(results), *report.stream_lines(results), sep="\n")
+    print(
+        report.table(results),
+        *report.expert_lines(results),
+        *report.round_lines(results),
+        *report.stream_lines(results),
+        sep="\n",
+    )
     if report.compared(results):
         report.plot(results, options.out / "speed.png")
 

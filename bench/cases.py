@@ -8,11 +8,12 @@ from pathlib import Path
 from ntx.model.convert import convert
 from ntx.model.store import resolve_model
 from ntx.model.synth import PRESETS, synthesize
-from ntx.sizes import GIB
+from ntx.sizes import GIB, MIB
 
 CONTEXT = 4096
 PREFILL_TOKENS = 2048
 SMOL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,8 @@ class Case:
 
 
 _RAM = Case("ram", "llama-70b", "q4_k_m", vram=24 * GIB, decode_tokens=16)
+_QWEN = Case("qwen3-moe", "qwen3-30b-a3b", "q4_k_m", vram=8 * GIB)
+_MIXTRAL = Case("mixtral", "mixtral-8x7b", "q4_k_m", vram=16 * GIB, decode_tokens=32)
 CASES = (
     Case("resident-8b-q4", "llama-8b", "q4_k_m"),
     Case("resident-8b-q8", "llama-8b", "q8_0"),
@@ -50,6 +53,11 @@ CASES = (
     Case("disk", "llama-70b", "q4_k_m", vram=24 * GIB, ram=12 * GIB, decode_tokens=4),
     Case("cpu-q4", SMOL, "q4_k_m", device="cpu", decode_tokens=32),
     Case("cpu-q8", SMOL, "q8_0", device="cpu", decode_tokens=32),
+    _QWEN,
+    replace(_QWEN, name="qwen3-moe-disk", ram=6656 * MIB, decode_tokens=16),
+    _MIXTRAL,
+    replace(_MIXTRAL, name="mixtral-disk", ram=6912 * MIB, decode_tokens=8),
+    Case("granite-disk", GRANITE, "q4_k_m", device="cpu", ram=500 * MIB, context=640, prefill_tokens=512),
 )
 
 

@@ -28,6 +28,8 @@ def measure_llama_cpp(
 ) -> dict[str, Any]:
     """Decode and prefill each get the settings that suit them, which no single server could.
 
+    A mixture is only decoded. Its `layers` are those whose experts are on the GPU, beside all else.
+
     `known_layers` are those that an earlier case found to fit this budget, for each phase.
     """
     spec, threads = describe(GgufFile.open(model)), default_threads()
@@ -49,6 +51,8 @@ def measure_llama_cpp(
         ],
         "prefill": ["-p", PREFILL_TOKENS, "-n", 0, "-t", threads, "-ub", _listed(batches)],
     }
+    if spec.experts:
+        del phases["prefill"]
     results: dict[str, Any] = {"layers": {}, "peak_vram": {}, "trials": {}, "pass_seconds": {}}
     for phase, arguments in phases.items():
         trials, layers, peak = _with_most_layers(
@@ -56,7 +60,7 @@ def measure_llama_cpp(
         )
         if partly_in_ram:
             # Into pinned RAM, which it copies at the link's full rate. Under a RAM limit it must map.
-            chains = ["-p", _listed(_CHAIN_ROWS)] if phase == "decode" else []
+            chains = ["-p", _listed(_CHAIN_ROWS)] if phase == "decode" and not spec.experts else []
             trials += _run([*command, *arguments, *chains, "-lm", "dio"], layers, case, spec)[0]
         for trial in sorted(trials, key=lambda each: each["avg_ts"]):
             if trial["n_prompt"] in _CHAIN_ROWS:
@@ -99,9 +103,11 @@ def _with_most_layers(
     """The trials, the layers on the GPU, and the peak VRAM."""
     if not case.vram:
         layers = 0 if case.device == "cpu" else len(spec.layers) + 1
-    if layers is not None or not case.vram:
-        trials, peak = _run(command, layers or 0, case, spec)
-        return trials, layers or 0, peak
+        trials, peak = _run(command, layers, case, spec)
+        return trials, layers, peak
+    if layers is not None:
+        trials, peak = _run(command, layers, case, spec)
+        return trials, layers, peak
 
     # llama-bench sizes its KV cache to the test, so the rest of the case's context is added to its peak.
     tokens = DECODE_DEPTH + case.decode_tokens if phase == "decode" else PREFILL_TOKENS
@@ -123,7 +129,13 @@ def _fitting(spec: ModelSpec, case: Case, overhead: int) -> int:
 
 
 def _run(command: Sequence[object], layers: int, case: Case, spec: ModelSpec) -> tuple[_Trials, int]:
-    outcome = run_watched([*command, "-ngl", layers], spec.paths[0], case.ram)
+    count = len(spec.layers)
+    placing = (
+        ["-ngl", count + 1, "-ncmoe", max(0, count - layers)]
+        if spec.experts and case.vram
+        else ["-ngl", layers]
+    )
+    outcome = run_watched([*command, *placing], spec.paths[0], case.ram)
     return [
         json.loads(line) for line in outcome.stdout.splitlines() if line.startswith("{")
     ], outcome.peak_vram
@@ -131,9 +143,12 @@ def _run(command: Sequence[object], layers: int, case: Case, spec: ModelSpec) ->
 
 def _held(spec: ModelSpec, layers: int, context: int) -> int:
     """llama.cpp counts the head as a layer, and offloads from the end."""
-    offloaded = spec.layers[len(spec.layers) - (layers - 1) :]
     kv = 4 * spec.kv_heads * spec.head_size * context
-    return spec.output.nbytes + sum(kv + total_bytes(filter(None, vars(at).values())) for at in offloaded)
+    whole = [kv + total_bytes(filter(None, vars(at).values())) for at in spec.layers]
+    if not spec.experts:
+        return spec.output.nbytes + sum(whole[len(whole) - (layers - 1) :])
+    on_cpu = spec.layers[: max(0, len(whole) - layers)]
+    return spec.output.nbytes + sum(whole) - sum(total_bytes((at.gate, at.up, at.down)) for at in on_cpu)
 
 
 def _listed(numbers: Sequence[int]) -> str:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from ntx.sizes import GIB
+from ntx.sizes import GIB, MIB
 
 Results = Mapping[
     str, Mapping[str, Any]
@@ -28,6 +28,18 @@ def table(results: Results) -> str:
             f"| {ours['load_fraction']:.0%} |"
         )
     return "\n".join(lines)
+
+
+def expert_lines(results: Results) -> Iterator[str]:
+    for name, result in results.items():
+        if found := result.get("ntx", {}).get("experts"):
+            hits = ", ".join(f"{tier} {rate:.0%}" for tier, rate in found["hit_rates"].items())
+            moved = ", ".join(f"{path} {size / MIB:.0f}" for path, size in found["bytes_per_token"].items())
+            yield (
+                f"{name}: hits {hits}; MiB a token: {moved}; touched {found['touched']:.0%}, and "
+                f"{found['touched_decoding']:.0%} decoding; "
+                f"the busiest quarter had {found['busiest_quarter']:.0%}."
+            )
 
 
 def round_lines(results: Results) -> Iterator[str]:
@@ -62,8 +74,12 @@ def plot(results: Results, path: Path) -> None:
     figure = Figure(figsize=(7, 1.2 + 0.5 * len(shown)), layout="constrained")
     axes = figure.subplots()
     for offset, phase in zip((-0.2, 0.2), _PHASES, strict=True):
-        ratios = [_ratio(result, phase) for result in shown.values()]
-        bars = axes.barh([at + offset for at in range(len(ratios))], ratios, height=0.38, label=phase)
+        ratios = {
+            at + offset: _ratio(result, phase)
+            for at, result in enumerate(shown.values())
+            if f"{phase}_tok_s" in result["llama_cpp"]
+        }
+        bars = axes.barh(list(ratios), list(ratios.values()), height=0.38, label=phase)
         axes.bar_label(bars, fmt="%.2fx", padding=3)
     axes.axvline(1, color="black", linewidth=1)
     axes.set_yticks(range(len(shown)), list(shown))
@@ -80,7 +96,7 @@ def _ratio(result: Mapping[str, Any], phase: str) -> float:
 
 def _comparison(result: Mapping[str, Any], phase: str) -> str:
     ours = _figure(result["ntx"][f"{phase}_tok_s"])
-    if "llama_cpp" not in result:
+    if f"{phase}_tok_s" not in result.get("llama_cpp", {}):
         return f"{ours} | not run | "
     return f"{ours} | {_figure(result['llama_cpp'][f'{phase}_tok_s'])} | {_ratio(result, phase):.2f}x"
 

@@ -16,12 +16,18 @@ add_library(
   core/thread_pool.cpp
   cpu/device.cpp
   cpu/executor.cpp
+  cpu/experts.cpp
   cpu/multiplier.cpp
   cpu/reference.cpp
+  experts/cache.cpp
+  experts/division.cpp
+  experts/reader.cpp
+  experts/routes.cpp
   graph/cpu_helper.cpp
   graph/embedder.cpp
   graph/layout.cpp
   graph/logit_reader.cpp
+  graph/mixture.cpp
   graph/model.cpp
   graph/pass_builder.cpp
   graph/program.cpp
@@ -34,6 +40,7 @@ add_library(
   probe/paced_device.cpp
   probe/race.cpp
   stream/file_source.cpp
+  stream/loader.cpp
   stream/model_files.cpp
   stream/request_runner.cpp
   stream/ring.cpp

@@ -26,6 +26,12 @@ void bind_layout(py::module_& module) {
       .NTX_FIELD(Dimensions, vocab_size)
       .NTX_FIELD(Dimensions, norm_epsilon)
       .NTX_FIELD(Dimensions, rope_split_halves)
+      .NTX_FIELD(Dimensions, attention_scale)
+      .NTX_FIELD(Dimensions, embedding_scale)
+      .NTX_FIELD(Dimensions, window)
+      .NTX_FIELD(Dimensions, experts)
+      .NTX_FIELD(Dimensions, active_experts)
+      .NTX_FIELD(Dimensions, clamped_gate)
       .NTX_FIELD(Dimensions, context)
       .NTX_FIELD(Dimensions, kv_pages)
       .NTX_FIELD(Dimensions, spilled_pages)
@@ -64,8 +70,26 @@ void bind_layout(py::module_& module) {
       .NTX_FIELD(LayerLayout, key_bias)
       .NTX_FIELD(LayerLayout, value_bias)
       .NTX_FIELD(LayerLayout, output_bias)
+      .NTX_FIELD(LayerLayout, sinks)
+      .NTX_FIELD(LayerLayout, router)
+      .NTX_FIELD(LayerLayout, router_bias)
+      .NTX_FIELD(LayerLayout, gate_bias)
+      .NTX_FIELD(LayerLayout, up_bias)
+      .NTX_FIELD(LayerLayout, down_bias)
+      .NTX_FIELD(LayerLayout, windowed)
       .NTX_FIELD(LayerLayout, query_norm)
       .NTX_FIELD(LayerLayout, key_norm);
+
+  py::class_<ExpertPool>(module, "ExpertPool").def(py::init<std::vector<int>, int, int>());
+  py::class_<SharedRates>(module, "SharedRates").def(py::init<int, double, double>());
+  py::class_<ExpertOptions>(module, "ExpertOptions")
+      .def(py::init())
+      .NTX_FIELD(ExpertOptions, pools)
+      .NTX_FIELD(ExpertOptions, transit_bytes)
+      .NTX_FIELD(ExpertOptions, rates)
+      .NTX_FIELD(ExpertOptions, predicted)
+      .NTX_FIELD(ExpertOptions, usage)
+      .NTX_FIELD(ExpertOptions, usage_rows);
 
   py::class_<ModelLayout>(module, "ModelLayout")
       .def(py::init())
@@ -78,6 +102,7 @@ void bind_layout(py::module_& module) {
       .NTX_FIELD(ModelLayout, output)
       .NTX_FIELD(ModelLayout, output_norm)
       .NTX_FIELD(ModelLayout, stream)
+      .NTX_FIELD(ModelLayout, experts)
       .NTX_FIELD(ModelLayout, helper_threads)
       .def("add_vector", [](ModelLayout& layout,
                             const py::array_t<float, py::array::c_style | py::array::forcecast>& values) {

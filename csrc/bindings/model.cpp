@@ -105,10 +105,15 @@ py::list likeliest(Model& model, size_t count, float temperature, float least) {
   return rows;
 }
 
+const Mixture& mixture_of(const Model& model) {
+  require(model.mixture() != nullptr, "the model is dense");
+  return *model.mixture();
+}
+
 }  // namespace
 
 void bind_model(py::module_& module) {
-  module.attr("LOADERS") = Weights::kLoaders;
+  module.attr("LOADERS") = Loader::kLoaders;
   module.attr("MAX_SHARED_ROWS") = CpuHelper::kMaxRows;
   module.def("footprint", [](const Device& device, const Dimensions& dims, const MatrixLayout& embedding,
                              int helper_threads) {
@@ -138,6 +143,23 @@ void bind_model(py::module_& module) {
       .def("likeliest", &likeliest)
       .def("draw",
            [](Model& model, const py::object& draw) { return model.reader().draw({{to_draw(draw)}})[0]; })
+      .def("expert_counts",
+           [](const Model& model) {
+             const ExpertCounts counts = mixture_of(model).counts();
+             return std::tuple(counts.rows, counts.uses[kOnDevice], counts.uses[kInRam],
+                               counts.uses[kOnDrive], counts.predicted_uses, counts.cpu_bytes,
+                               counts.link_bytes, counts.drive_bytes);
+           })
+      .def("expert_usage",
+           [](const Model& model) {
+             const ExpertUsage& usage = mixture_of(model).usage();
+             return std::tuple(usage.rows(), usage.lasting());
+           })
+      .def("routes",
+           [](const Model& model) {
+             const std::vector<int>& routes = mixture_of(model).routes();
+             return Array<int>(routes.size(), routes.data());
+           })
       .def("start_trace", [](Model& model) { model.trace().start(); })
       .def("stop_trace",
            [](Model& model) {

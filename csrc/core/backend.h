@@ -7,6 +7,7 @@
 #include <span>
 #include <string>
 
+#include "core/experts.h"
 #include "core/kv_store.h"
 #include "quant/type.h"
 
@@ -72,6 +73,7 @@ struct Input {
   // The outputs of all the products together. Kernels are chosen by this and never by the rows of one
   // product, so that how the matrices are cut over the tiers changes no bit of the result.
   int total_outputs = 0;
+  bool clamped = false;  // the gate is gpt-oss's; see kGateLimit
 };
 
 // Some rows of one matrix, times the input.
@@ -93,6 +95,11 @@ struct Attention {
   uint16_t* keys = nullptr;
   uint16_t* values = nullptr;
   float* out = nullptr;  // [row][query_width]
+  const float* sinks =
+      nullptr;  // for each head, a score that takes its share of the softmax and adds nothing
+  bool windowed = false;
+
+  NTX_INLINE int first_slot(const RowView& view) const { return windowed ? view.window_start : 0; }
 };
 
 // Slots count through the cache: page * kPageSize + slot in the page.
@@ -157,6 +164,17 @@ class Executor {
   virtual void save_kv(const KvStore& store, int layer, uint16_t* staging) = 0;
   // Writes each logit row's likeliest token, or kNotFinite, to pinned host memory.
   virtual void find_best(const float* logits, int* best) = 0;
+
+  // Mixtures. `values` has the pass's rows.
+  virtual void route(const float* values, std::span<const Router> routers) = 0;
+  virtual void expand(const ExpertWork& work, std::span<const ExpertJob> jobs) = 0;
+  virtual void contract(const ExpertWork& work, std::span<const ExpertJob> jobs) = 0;
+  // Adds each row's weighted outputs to `values`, in the order of its choices.
+  virtual void combine(const Choice* choices, const float* outputs, float* values) = 0;
+  // Copies to pinned memory, and then sets the flag.
+  virtual void post(std::span<const Transfer> transfers, Flag flag) = 0;
+  // Waits for the flag, if there is one, and then copies from pinned memory.
+  virtual void collect(Flag flag, std::span<const Transfer> transfers) = 0;
 
   // Between passes: applies the moves in order to the keys and the values of every layer.
   virtual void move_slots(const KvStore& store, std::span<const SlotMove> moves) = 0;

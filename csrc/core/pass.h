@@ -23,6 +23,14 @@ struct Dimensions {
   int vocab_size = 0;
   float norm_epsilon = 0;
   bool rope_split_halves = false;
+  float attention_scale = 0;
+  float embedding_scale = 1;
+  int window = 0;  // how many keys a row sees in the layers that have a sliding window
+
+  // Of each layer of a mixture. `ffn_width` is then one expert's.
+  int experts = 0;
+  int active_experts = 0;
+  bool clamped_gate = false;
 
   int context = 0;  // the most slots of one sequence
   int kv_pages = 0;
@@ -46,10 +54,11 @@ struct Dimensions {
 
 // Which slots of its sequence a row attends to.
 struct RowView {
-  int slot;   // its own, and the last one it sees
-  int trunk;  // it sees every slot below this
-  int mask;   // where the bits for the slots from `trunk` on start in Pass::masks, or kNoMask
-  int table;  // where its sequence's pages start in Pass::pages
+  int slot;              // its own, and the last one it sees
+  int trunk;             // it sees every slot below this
+  int mask;              // where the bits for the slots from `trunk` on start in Pass::masks, or kNoMask
+  int table;             // where its sequence's pages start in Pass::pages
+  int window_start = 0;  // the first slot that it sees through a sliding window
 
   NTX_INLINE bool sees(int other, const uint32_t* masks) const {
     if (other < trunk) return true;

@@ -1,11 +1,6 @@
 #include "core/thread_pool.h"
 
 namespace ntx {
-namespace {
-
-constexpr uint64_t kTurnsBeforeSleep = 50'000;  // a millisecond or two: longer than the gap between passes
-
-}  // namespace
 
 ThreadPool::ThreadPool(int threads) {
   try {
@@ -49,7 +44,7 @@ void ThreadPool::drain(int thread) {
 void ThreadPool::work(int thread) {
   for (uint32_t seen = 0;;) {
     for (Spinner spinner; generation_.load() == seen; spinner.pause()) {
-      if (spinner.turns() > kTurnsBeforeSleep) generation_.wait(seen);
+      if (spinner.turns() > Spinner::kTurnsBeforeSleep) generation_.wait(seen);
     }
     seen = generation_.load();
     if (stopping_) return;

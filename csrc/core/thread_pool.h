@@ -49,6 +49,9 @@ class ThreadPool {
 // more threads than cores.
 class Spinner {
  public:
+  static constexpr uint64_t kTurnsBeforeSleep =
+      50'000;  // a millisecond or two: longer than the gap between passes
+
   void pause() {
     if (++turns_ % 64 == 0) {
       std::this_thread::yield();

@@ -2,8 +2,10 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstring>
 
 #include "core/half.h"
+#include "cpu/experts.h"
 #include "cpu/norm.h"
 
 namespace ntx::cpu {
@@ -25,7 +27,9 @@ void CpuExecutor::run(const Pass& pass, bool, const std::function<void()>& opera
 
 void CpuExecutor::embed(WeightType type, float* out) {
   pool_.for_each(pass_->size(), [&](int row, int) {
-    dequantize_row(type, pass_->embeddings[row], dims_.width, out + size_t(row) * dims_.width);
+    const std::span values(out + size_t(row) * dims_.width, dims_.width);
+    dequantize_row(type, pass_->embeddings[row], dims_.width, values.data());
+    for (float& value : values) value *= dims_.embedding_scale;
   });
 }
 
@@ -44,12 +48,11 @@ void CpuExecutor::send_input(const Mailbox& mailbox) {
           std::copy_n(from + size_t(chosen_rows_ ? chosen_rows_[row] : row) * input_.width, input_.width, to);
     }
   }
-  std::atomic_ref(*mailbox.sent).store(mailbox.ticket, std::memory_order_release);
+  post({}, {mailbox.sent, mailbox.ticket});
 }
 
 void CpuExecutor::receive_outputs(const Mailbox& mailbox, std::span<const Product> products) {
-  const std::atomic_ref answered(*mailbox.answered);
-  for (Spinner spinner; answered.load(std::memory_order_acquire) != mailbox.ticket;) spinner.pause();
+  collect({mailbox.answered, mailbox.ticket}, {});
   const float* from = mailbox.outputs;
   for (int token = 0; token < input_rows_; ++token) {
     for (const Product& product : products) {
@@ -57,6 +60,49 @@ void CpuExecutor::receive_outputs(const Mailbox& mailbox, std::span<const Produc
       from += round_up(product.rows, Mailbox::kOutputAlignment);
     }
   }
+}
+
+void CpuExecutor::post(std::span<const Transfer> transfers, Flag flag) {
+  for (const auto& [to, from, bytes] : transfers) std::memcpy(to, from, bytes);
+  std::atomic_ref(*flag.word).store(flag.ticket, std::memory_order_release);
+}
+
+void CpuExecutor::collect(Flag flag, std::span<const Transfer> transfers) {
+  for (Spinner spinner;
+       flag.word && std::atomic_ref(*flag.word).load(std::memory_order_acquire) != flag.ticket;)
+    spinner.pause();
+  for (const auto& [to, from, bytes] : transfers) std::memcpy(to, from, bytes);
+}
+
+void CpuExecutor::route(const float* values, std::span<const Router> routers) {
+  for (const Router& router : routers) {
+    multiplier_.set_input({.values = values, .width = dims_.width, .norm = router.norm}, pass_->size());
+    const Product product{reinterpret_cast<const uint8_t*>(router.weights),
+                          WeightType::F32,
+                          dims_.experts,
+                          router.bias,
+                          router.logits,
+                          dims_.experts};
+    multiplier_.multiply({&product, 1});
+  }
+}
+
+void CpuExecutor::expand(const ExpertWork& work, std::span<const ExpertJob> jobs) {
+  cpu::expand(multiplier_, dims_, work, jobs);
+}
+
+void CpuExecutor::contract(const ExpertWork& work, std::span<const ExpertJob> jobs) {
+  cpu::contract(multiplier_, dims_, work, jobs);
+}
+
+void CpuExecutor::combine(const Choice* choices, const float* outputs, float* values) {
+  const size_t width = dims_.width;
+  pool_.for_each(pass_->size(), [&](int row, int) {
+    float* to = values + row * width;
+    for (const auto [place, weight] : std::span(choices + row * dims_.active_experts, dims_.active_experts)) {
+      for (size_t i = 0; i < width; ++i) to[i] += weight * outputs[place * width + i];
+    }
+  });
 }
 
 void CpuExecutor::rotate(float* head, const float* norm, int row) const {

@@ -20,6 +20,12 @@ class CpuExecutor final : public Executor {
   void stage_kv(const KvStore& store, int layer, uint16_t* staging) override;
   void save_kv(const KvStore& store, int layer, uint16_t* staging) override;
   void find_best(const float* logits, int* best) override;
+  void route(const float* values, std::span<const Router> routers) override;
+  void expand(const ExpertWork& work, std::span<const ExpertJob> jobs) override;
+  void contract(const ExpertWork& work, std::span<const ExpertJob> jobs) override;
+  void combine(const Choice* choices, const float* outputs, float* values) override;
+  void post(std::span<const Transfer> transfers, Flag flag) override;
+  void collect(Flag flag, std::span<const Transfer> transfers) override;
   void move_slots(const KvStore& store, std::span<const SlotMove> moves) override;
 
  private:

@@ -24,6 +24,12 @@ struct Activations {
   float* scales = nullptr;   // for each 32 quants
   float* sums_32 = nullptr;  // scale * the sum of 32 quants
   float* sums_16 = nullptr;
+
+  NTX_INLINE Activations part(RowRange range) const {
+    const size_t at = size_t(range.first) * stride;
+    return {range.count,      width, stride, values + at, quants + at, scales + at / 32, sums_32 + at / 32,
+            sums_16 + at / 16};
+  }
 };
 
 // Consecutive query heads of one KV head, for some rows of one sequence.
@@ -41,6 +47,20 @@ struct AttentionTask {
   NTX_INLINE const float* query(int query) const { return tensors->qkv + at(query, dims->qkv_width()); }
   NTX_INLINE float* out(int query) const { return tensors->out + at(query, dims->query_width()); }
   NTX_INLINE int slots() const { return rows[range.first + range.count - 1].slot + 1; }
+  NTX_INLINE bool sees(int query, int slot) const {
+    return slot >= tensors->first_slot(view(query)) && view(query).sees(slot, masks);
+  }
+  // No query sees a page before the one that starts here.
+  NTX_INLINE int first_slot() const {
+    int first = slots();
+    for (int row = 0; row < range.count; ++row)
+      first = lesser(first, tensors->first_slot(rows[range.first + row]));
+    return first / kPageSize * kPageSize;
+  }
+  // What the query's sink adds to a softmax whose peak weighs 1.
+  NTX_INLINE float sink_weight(int query, float peak) const {
+    return tensors->sinks ? __builtin_expf(tensors->sinks[first_head + query % heads] - peak) : 0;
+  }
   NTX_INLINE size_t cache_offset(int slot) const {
     const int page = pages[rows[range.first].table + slot / kPageSize];
     return dims->cache_offset(page, first_head / dims->heads_per_kv(), slot);
@@ -54,7 +74,7 @@ struct AttentionTask {
 
 struct Kernels {
   const char* name;
-  void (*gate)(const float* gate, const float* up, int count, float* out);
+  void (*gate)(const float* gate, const float* up, int count, bool clamped, float* out);
   void (*narrow)(const float* values, int count, uint16_t* halves);
   // Fills in one row's quants, scales and sums from its values.
   void (*quantize)(const Activations& input, int row);

@@ -16,6 +16,7 @@ Multiplier::Multiplier(int max_width, int max_rows, float norm_epsilon, ThreadPo
                        const Kernels& kernels)
     : pool_(pool),
       kernels_(kernels),
+      max_rows_(max_rows),
       norm_epsilon_(norm_epsilon),
       panel_bytes_(panel_bytes(max_width)),
       memory_(bytes(max_width, max_rows, pool.size())) {
@@ -38,7 +39,7 @@ void Multiplier::prepare_row(const Input& input, int from, int row) const {
   const size_t offset = size_t(from) * input.width;
   float* out = activations_.values + size_t(row) * activations_.stride;
   if (input.up) {
-    kernels_.gate(input.values + offset, input.up + offset, input.width, out);
+    kernels_.gate(input.values + offset, input.up + offset, input.width, input.clamped, out);
   } else if (input.norm) {
     rms_norm(input.values + offset, input.norm, input.width, norm_epsilon_, out);
   } else {
@@ -50,21 +51,23 @@ void Multiplier::prepare_row(const Input& input, int from, int row) const {
 
 // A few rows of input are bound by memory, which likes long runs. So tasks start long, and shrink towards the
 // end for the threads to finish together. With more rows, each panel is a task.
-void Multiplier::multiply(std::span<const Product> products) {
+void Multiplier::multiply(std::span<const Product> products, const RowRange* inputs) {
   constexpr int kShortestRun = 8;
   int rows_left = 0;
   for (const Product& product : products) rows_left += product.rows;
   tasks_.clear();
   for (const Product& product : products) {
+    const RowRange own = inputs ? *inputs++ : RowRange{0, activations_.rows};
     for (int first = 0; first < product.rows; first += tasks_.back().rows.count) {
       const int run = round_up(ceil_div(rows_left, 2 * pool_.size()), kShortestRun);
-      const int count = lesser(activations_.rows > kFewTokens ? kPanelRows : run, product.rows - first);
-      tasks_.push_back({&product, {first, count}});
+      const int count = lesser(own.count > kFewTokens ? kPanelRows : run, product.rows - first);
+      tasks_.push_back({&product, {first, count}, own});
       rows_left -= count;
     }
   }
   pool_.for_each(int(tasks_.size()), [&](int index, int thread) {
-    kernels_.multiply(*tasks_[index].product, tasks_[index].rows, activations_,
+    const Task& task = tasks_[index];
+    kernels_.multiply(*task.product, task.rows, activations_.part(task.inputs),
                       memory_.data() + thread * panel_bytes_);
   });
 }

@@ -14,18 +14,21 @@ class Multiplier {
 
   // Takes `rows` rows of the input: the first ones, or those in `chosen`.
   void set_input(const Input& input, int rows, const int* chosen = nullptr);
-  void multiply(std::span<const Product> products);
+  // With `inputs`, each product multiplies its own range of those rows.
+  void multiply(std::span<const Product> products, const RowRange* inputs = nullptr);
+  int max_rows() const { return max_rows_; }
 
  private:
   struct Task {
     const Product* product;
-    RowRange rows;
+    RowRange rows, inputs;
   };
 
   void prepare_row(const Input& input, int from, int row) const;
 
   ThreadPool& pool_;
   const Kernels& kernels_;
+  int max_rows_;
   float norm_epsilon_;
   size_t panel_bytes_;
   HostMemory memory_;  // a panel for each thread, then the activations

@@ -9,8 +9,12 @@
 namespace ntx::cpu {
 namespace {
 
-void gate(const float* gate, const float* up, int count, float* out) {
-  for (int i = 0; i < count; ++i) out[i] = gate[i] / (1 + std::exp(-gate[i])) * up[i];
+void gate(const float* gate, const float* up, int count, bool clamped, float* out) {
+  for (int i = 0; i < count; ++i) {
+    const float x = clamped ? std::min(gate[i], kGateLimit) : gate[i];
+    const float by = clamped ? std::clamp(up[i], -kGateLimit, kGateLimit) + 1 : up[i];
+    out[i] = x / (1 + std::exp(clamped ? -kGateSlope * x : -x)) * by;
+  }
 }
 
 void narrow(const float* values, int count, uint16_t* halves) {
@@ -39,20 +43,21 @@ void attend(const AttentionTask& task) {
       const uint16_t* key = task.tensors->keys + task.cache_offset(slot);
       double dot = 0;
       for (int i = 0; i < size; ++i) dot += double(task.query(query)[i]) * half_to_float(key[i]);
-      return dot / std::sqrt(size);
+      return dot * task.dims->attention_scale;
     };
     double peak = -INFINITY, total = 0;
     for (int slot = 0; slot <= view.slot; ++slot) {
-      if (view.sees(slot, task.masks)) peak = std::max(peak, score(slot));
+      if (task.sees(query, slot)) peak = std::max(peak, score(slot));
     }
     std::array<double, kMaxHeadSize> sum{};
     for (int slot = 0; slot <= view.slot; ++slot) {
-      if (!view.sees(slot, task.masks)) continue;
+      if (!task.sees(query, slot)) continue;
       const double weight = std::exp(score(slot) - peak);
       const uint16_t* value = task.tensors->values + task.cache_offset(slot);
       total += weight;
       for (int i = 0; i < size; ++i) sum[i] += weight * half_to_float(value[i]);
     }
+    total += task.sink_weight(query, float(peak));
     for (int i = 0; i < size; ++i) task.out(query)[i] = float(sum[i] / total);
   }
 }

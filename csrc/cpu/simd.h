@@ -40,9 +40,9 @@ struct VectorBytes {
   }
   NTX_INLINE VectorBytes operator|(const VectorBytes& other) const { return {bytes | other.bytes}; }
   NTX_INLINE VectorBytes plus_128() const { return {bytes ^ _mm256_set1_epi8(-128)}; }
-  NTX_INLINE VectorBytes iq4_levels() const {
-    const __m128i levels = _mm_setr_epi32(kIq4Levels0, kIq4Levels1, kIq4Levels2, kIq4Levels3);
-    return {_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(levels), bytes)};
+  NTX_INLINE VectorBytes look_up(Levels levels) const {
+    const __m128i table = _mm_setr_epi32(levels.first, levels.second, levels.third, levels.fourth);
+    return {_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(table), bytes)};
   }
 };
 
@@ -133,9 +133,9 @@ struct PairBytes {
     return {_mm512_srli_epi32(bytes, from) & _mm512_set1_epi8((1 << Bits) - 1)};
   }
   NTX_INLINE PairBytes operator|(const PairBytes& other) const { return {bytes | other.bytes}; }
-  NTX_INLINE PairBytes iq4_levels() const {
-    const __m128i levels = _mm_setr_epi32(kIq4Levels0, kIq4Levels1, kIq4Levels2, kIq4Levels3);
-    return {_mm512_shuffle_epi8(_mm512_broadcast_i32x4(levels), bytes)};
+  NTX_INLINE PairBytes look_up(Levels levels) const {
+    const __m128i table = _mm_setr_epi32(levels.first, levels.second, levels.third, levels.fourth);
+    return {_mm512_shuffle_epi8(_mm512_broadcast_i32x4(table), bytes)};
   }
 };
 

@@ -13,14 +13,14 @@ constexpr float kNoPeak = -1e30f;  // finite, so that a page with nothing visibl
 // A few queries: each in turn, with the head's dimensions across the lanes.
 void attend_by_query(const AttentionTask& task) {
   const int size = task.dims->head_size;
-  const float scale = 1 / __builtin_sqrtf(float(size));
+  const float scale = task.dims->attention_scale;
   float peaks[kQueryTile], totals[kQueryTile];
   for (int query = 0; query < task.queries(); ++query) {
     peaks[query] = kNoPeak, totals[query] = 0;
     memset(task.out(query), 0, size * sizeof(float));
   }
 
-  for (int first = 0; first < task.slots(); first += kPageSize) {
+  for (int first = task.first_slot(); first < task.slots(); first += kPageSize) {
     const uint16_t* keys = task.tensors->keys + task.cache_offset(first);
     const uint16_t* values = task.tensors->values + task.cache_offset(first);
     // Pages are not adjacent, so the hardware cannot foresee the next one.
@@ -34,7 +34,7 @@ void attend_by_query(const AttentionTask& task) {
       float scores[kPageSize];
       for (int key = 0; key < kPageSize; ++key) {
         scores[key] = kHidden;
-        if (key >= count || !view.sees(first + key, task.masks)) continue;
+        if (key >= count || !task.sees(query, first + key)) continue;
         Floats dot = splat(0);
         for (int i = 0; i < size; i += kLanes)
           dot = fused(load(q + i), load_halves(keys + key * size + i), dot);
@@ -72,7 +72,8 @@ void attend_by_query(const AttentionTask& task) {
   }
   for (int query = 0; query < task.queries(); ++query) {
     float* out = task.out(query);
-    for (int i = 0; i < size; i += kLanes) store(out + i, load(out + i) / totals[query]);
+    const float total = totals[query] + task.sink_weight(query, peaks[query]);
+    for (int i = 0; i < size; i += kLanes) store(out + i, load(out + i) / total);
   }
 }
 
@@ -105,23 +106,24 @@ NTX_INLINE void combine_lines(const float* factors, int line_step, int step,
 // Many queries: one in each lane, so that no sum runs across lanes.
 void attend_by_tile(const AttentionTask& task) {
   const int size = task.dims->head_size;
-  const float scale = 1 / __builtin_sqrtf(float(size));
+  const float scale = task.dims->attention_scale;
   Floats queries[kMaxHeadSize][kTileVectors], sums[kMaxHeadSize][kTileVectors],
       scores[kPageSize][kTileVectors];
   Floats peaks[kTileVectors], totals[kTileVectors], fades[kTileVectors];
   float page[kPageSize * kMaxHeadSize];
 
-  int shared_trunk = task.slots();
+  int shared_trunk = task.slots(), shared_start = 0;  // all queries see what lies between
   for (int lane = 0; lane < kQueryTile; ++lane) {
     const int query = lesser(lane, task.queries() - 1);
     const float* q = task.query(query);
     for (int i = 0; i < size; ++i) queries[i][lane / kLanes][lane % kLanes] = q[i] * scale;
     shared_trunk = lesser(shared_trunk, task.view(query).trunk);
+    shared_start = greater(shared_start, task.tensors->first_slot(task.view(query)));
   }
   memset(sums, 0, size * sizeof sums[0]);
   for (int v = 0; v < kTileVectors; ++v) peaks[v] = splat(kNoPeak), totals[v] = splat(0);
 
-  for (int first = 0; first < task.slots(); first += kPageSize) {
+  for (int first = task.first_slot(); first < task.slots(); first += kPageSize) {
     const int count = lesser(kPageSize, task.slots() - first);
     const auto widen_page = [&](const uint16_t* cache) {
       const uint16_t* halves = cache + task.cache_offset(first);
@@ -129,10 +131,10 @@ void attend_by_tile(const AttentionTask& task) {
     };
     widen_page(task.tensors->keys);
     combine_lines(page, size, 1, queries, size, scores, count, [](int, int) { return splat(0); });
-    for (int query = 0; first + count > shared_trunk && query < task.queries(); ++query) {
-      const RowView& view = task.view(query);
-      for (int key = greater(0, view.trunk - first); key < count; ++key) {
-        if (!view.sees(first + key, task.masks)) scores[key][query / kLanes][query % kLanes] = kHidden;
+    const bool cut = first < shared_start;
+    for (int query = 0; (cut || first + count > shared_trunk) && query < task.queries(); ++query) {
+      for (int key = cut ? 0 : greater(0, task.view(query).trunk - first); key < count; ++key) {
+        if (!task.sees(query, first + key)) scores[key][query / kLanes][query % kLanes] = kHidden;
       }
     }
 
@@ -149,6 +151,9 @@ void attend_by_tile(const AttentionTask& task) {
                   [&](int i, int v) { return sums[i][v] * fades[v]; });
   }
 
+  for (int query = 0; task.tensors->sinks && query < task.queries(); ++query) {
+    totals[query / kLanes][query % kLanes] += task.sink_weight(query, peaks[query / kLanes][query % kLanes]);
+  }
   for (int i = 0; i < size; ++i) {
     for (int v = 0; v < kTileVectors; ++v) sums[i][v] /= totals[v];
   }

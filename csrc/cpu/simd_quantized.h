@@ -48,7 +48,7 @@ struct Span {
   Span() = default;
   NTX_INLINE explicit Span(const uint8_t* from) : blocks(from) {
     NTX_UNROLL for (int part = 0; part < kParts; ++part) {
-      scales[part] = halves(F::kD);
+      scales[part] = block_scales();
       if constexpr (F::kGroups > 1) {
         scales[part] *=
             widen(F::scales(from, 2 * part), F::scales(from, 2 * part + 1)) - float(F::kScaleZero);
@@ -83,6 +83,14 @@ struct Span {
   }
 
  private:
+  NTX_INLINE __m256 block_scales() const {
+    if constexpr (F::kPowerOfTwo) {
+      const auto at = [&](int group) { return F::power(blocks + group * F::kBytes); };
+      return _mm256_setr_ps(at(0), at(1), at(2), at(3), at(4), at(5), at(6), at(7));
+    } else {
+      return halves(F::kD);
+    }
+  }
   NTX_INLINE __m256 halves(int offset) const {
     const auto at = [&](int group) {
       return short(load_u16(blocks + group / F::kGroups * F::kBytes + offset));

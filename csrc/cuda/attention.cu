@@ -152,8 +152,10 @@ class BlockAttention {
 
   __device__ __forceinline__ void run() {
     const int steps = last_.slot / kKeys + 1;
-    const int split_steps = ceil_div(steps, gridDim.z);
-    const int first_step = blockIdx.z * split_steps, end_step = lesser(steps, first_step + split_steps);
+    const int skipped = first_seen_slot() / kKeys;
+    const int split_steps = ceil_div(steps - skipped, gridDim.z);
+    const int first_step = skipped + blockIdx.z * split_steps,
+              end_step = lesser(steps, first_step + split_steps);
     if (first_step >= steps) return;
 
     const bool fused = Split && arguments_.stores_own_keys;
@@ -183,7 +185,7 @@ class BlockAttention {
     }
     NTX_UNROLL for (int half = 0; half < 2; ++half) totals_[half] = warp_sum<4>(totals_[half]);
     if constexpr (Split) {
-      finish_split(ceil_div(steps, split_steps));
+      finish_split(ceil_div(steps - skipped, split_steps));
     } else {
       finish_tile();
     }
@@ -203,6 +205,20 @@ class BlockAttention {
   }
   __device__ __forceinline__ float* out(int query) const {
     return arguments_.tensors.out + place(query, arguments_.dims.query_width());
+  }
+
+  __device__ __forceinline__ int first_seen_slot() const {
+    if (!arguments_.tensors.windowed) return 0;
+    int first = last_.window_start;
+    for (int row = 0; row < tile_.count - 1; ++row)
+      first = lesser(first, arguments_.pass.rows[tile_.first + row].window_start);
+    return first;
+  }
+  // What turns a query's sums into its result.
+  __device__ __forceinline__ float final_factor(int query, float peak, float total) const {
+    const float* sinks = arguments_.tensors.sinks;
+    if (sinks) total += power_of_two(sinks[blockIdx.y * heads_ + query % heads_] * kLog2E - peak);
+    return 1 / total;
   }
 
   // Slots past the last row become zeros: what they hold need not even be finite.
@@ -236,7 +252,7 @@ class BlockAttention {
       __syncthreads();
     }
     // Scores come out in powers of two.
-    const float scale = 1.44269504f * rsqrtf(float(Size));
+    const float scale = kLog2E * arguments_.dims.attention_scale;
     NTX_UNROLL for (int half = 0; half < 2; ++half) {
       const int query = lesser(own_query(half), queries_ - 1);
       views_[half] = rotate ? last_ : arguments_.pass.rows[row_of(query)];
@@ -264,10 +280,11 @@ class BlockAttention {
   __device__ __forceinline__ void weigh(float (&scores)[kWarpKeys / 8][4], int first_slot) {
     NTX_UNROLL for (int half = 0; half < 2; ++half) {
       const auto score = [&](int i) -> float& { return scores[i / 2][2 * half + i % 2]; };
-      if (first_slot + kWarpKeys > views_[half].trunk) {
+      const int start = arguments_.tensors.first_slot(views_[half]);
+      if (first_slot < start || first_slot + kWarpKeys > views_[half].trunk) {
         NTX_UNROLL for (int i = 0; i < kWarpKeys / 4; ++i) {
           const int slot = first_slot + i / 2 * 8 + lane_index() % 4 * 2 + i % 2;
-          if (!views_[half].sees(slot, arguments_.pass.masks)) score(i) = -INFINITY;
+          if (slot < start || !views_[half].sees(slot, arguments_.pass.masks)) score(i) = -INFINITY;
         }
       }
       float peak = peaks_[half];
@@ -306,7 +323,8 @@ class BlockAttention {
 
   __device__ __forceinline__ void finish_tile() const {
     NTX_UNROLL for (int half = 0; half < 2; ++half) {
-      if (own_query(half) < queries_) write_sums(out(own_query(half)), half, 1 / totals_[half]);
+      const int query = own_query(half);
+      if (query < queries_) write_sums(out(query), half, final_factor(query, peaks_[half], totals_[half]));
     }
   }
 
@@ -328,7 +346,7 @@ class BlockAttention {
       const Joined<Size> joined(by_warp + query, kQueries, kWarps,
                                 [](const float* at) { return *reinterpret_cast<const float2*>(at); });
       if (splits == 1) {
-        joined.write(out(query), 1 / joined.total);
+        joined.write(out(query), final_factor(query, joined.peak, joined.total));
         continue;
       }
       Part<Size>& part = by_block[blockIdx.z * kQueries + query];
@@ -339,7 +357,7 @@ class BlockAttention {
     for (int query = warp_index(); query < queries_; query += kWarps) {
       const Joined<Size> joined(by_block + query, kQueries, splits,
                                 [](const float* at) { return __ldcg(reinterpret_cast<const float2*>(at)); });
-      joined.write(out(query), 1 / joined.total);
+      joined.write(out(query), final_factor(query, joined.peak, joined.total));
     }
   }
 

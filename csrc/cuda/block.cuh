@@ -9,6 +9,7 @@ namespace ntx::cuda {
 
 constexpr int kWarp = 32;
 constexpr unsigned kAllLanes = 0xffffffffu;
+constexpr float kLog2E = 1.44269504f;
 
 __device__ __forceinline__ int lane_index() { return threadIdx.x % kWarp; }
 __device__ __forceinline__ int warp_index() { return threadIdx.x / kWarp; }
@@ -59,7 +60,14 @@ __device__ __forceinline__ float load_inputs(const InputView& input, int row, in
   float squares = 0;
   const auto finish = [&](float value, float factor) {
     squares = fmaf(value, value, squares);
-    if (input.up) value = __fdividef(value, 1 + power_of_two(fminf(value * -1.44269504f, 120.0f)));
+    float slope = -kLog2E;
+    if (input.clamped) {
+      // By comparing, since fminf drops NaN.
+      value = value > kGateLimit ? kGateLimit : value;
+      factor = 1 + (fabsf(factor) > kGateLimit ? copysignf(kGateLimit, factor) : factor);
+      slope *= kGateSlope;
+    }
+    if (input.up) value = __fdividef(value, 1 + power_of_two(fminf(value * slope, 120.0f)));
     return value * factor;
   };
   NTX_UNROLL for (int i = 0; i < 4; ++i) {

@@ -35,6 +35,7 @@ class CudaDevice final : public Device {
     load_kv_store_kernels();
     load_sampling_kernels();
     load_small_kernels();
+    load_mixture_kernels();
     card_ = {properties_.multiProcessorCount, properties_.sharedMemPerMultiprocessor, kernels_can_overlap()};
     // Only what an RTX 3090 has, to see how much of a result rests on a newer card.
     if (const char* baseline = std::getenv("NTX_CUDA_BASELINE"); baseline && *baseline == '1') {

@@ -11,6 +11,9 @@ namespace {
 // Launches cost the host less than longer passes take the GPU.
 constexpr int kMostRecordedRows = 64;
 constexpr size_t kMostGraphs = 4;  // each holds a few megabytes of VRAM
+// An expert with few rows is read again for each, which costs less than launches of its own.
+constexpr int kMostRereads = 16;
+constexpr size_t kMostRereadBytes = 16 * kMiB;
 
 size_t description_bytes(const Dimensions& dims) {
   const size_t row = sizeof(RowView) + dims.head_size / 2 * sizeof(Rotation) + sizeof(void*) +
@@ -84,7 +87,7 @@ void CudaExecutor::upload(const Pass& pass) {
   pass_.masks = put(pass.masks);
   pass_.page_count = put(std::vector{int(pass.pages.size())});
   pass_.pages = put(pass.pages);  // last, since it alone grows while the shape stays the same
-  launch_upload(stream_, device_description_, description_.data(), end);
+  collect({}, {{Transfer{device_description_, description_.data(), end}}});
 }
 
 void CudaExecutor::run(const Pass& pass, bool repeatable, const std::function<void()>& operations) {
@@ -111,7 +114,7 @@ void CudaExecutor::replay(const Shape& shape, const std::function<void()>& opera
 }
 
 void CudaExecutor::embed(WeightType type, float* out) {
-  launch_embed(stream_, pass_, type, dims_.width, out);
+  launch_embed(stream_, pass_, type, dims_.width, dims_.embedding_scale, out);
 }
 
 void CudaExecutor::set_input(const Input& input) {
@@ -121,7 +124,8 @@ void CudaExecutor::set_input(const Input& input) {
             input.logit_rows_only ? logit_rows_ : nullptr,
             input.logit_rows_only ? logit_count_ : pass_.row_count,
             input.width,
-            dims_.norm_epsilon};
+            dims_.norm_epsilon,
+            input.clamped};
   total_outputs_ = input.total_outputs;
   image_ready_ = halves_ready_ = false;
 }
@@ -147,6 +151,75 @@ void CudaExecutor::send_input(const Mailbox& mailbox) { launch_send(stream_, inp
 
 void CudaExecutor::receive_outputs(const Mailbox& mailbox, std::span<const Product> products) {
   launch_receive(stream_, input_.rows, mailbox, products);
+}
+
+void CudaExecutor::post(std::span<const Transfer> transfers, Flag flag) {
+  launch_post(stream_, transfers, flag);
+}
+
+void CudaExecutor::collect(Flag flag, std::span<const Transfer> transfers) {
+  if (flag.word) launch_await(stream_, flag);
+  launch_fetch(stream_, transfers);
+}
+
+void CudaExecutor::route(const float* values, std::span<const Router> routers) {
+  launch_route(stream_, dims_, pass_.row_count, values, routers);
+}
+
+void CudaExecutor::expand(const ExpertWork& work, std::span<const ExpertJob> jobs) {
+  const InputView input{work.values, work.norm, nullptr, nullptr, 1, dims_.width, dims_.norm_epsilon, false};
+  multiply_jobs(input, work, jobs, {kGate, kUp}, dims_.ffn_width);
+}
+
+void CudaExecutor::contract(const ExpertWork& work, std::span<const ExpertJob> jobs) {
+  const InputView input{work.outputs[kGate], nullptr, work.outputs[kUp], nullptr, 1,
+                        dims_.ffn_width,     0,       dims_.clamped_gate};
+  multiply_jobs(input, work, jobs, {kDown}, dims_.width);
+}
+
+// A gated input has a row for each place. Any other has the pass's rows.
+void CudaExecutor::multiply_jobs(const InputView& input, const ExpertWork& work,
+                                 std::span<const ExpertJob> jobs, std::initializer_list<ExpertPart> parts,
+                                 int outputs) {
+  const bool has_gemv = gemv_fits(input.width) && std::ranges::all_of(parts, [&](ExpertPart part) {
+                          return block_shape(work.types[part]).quantized();
+                        });
+  const size_t matrix_bytes = block_shape(work.types[*parts.begin()]).bytes_for(input.width) * outputs;
+  const int few = has_gemv ? std::clamp(int(kMostRereadBytes / matrix_bytes), 1, kMostRereads) : 0;
+  const auto out = [&](ExpertPart part, int place) { return work.outputs[part] + size_t(place) * outputs; };
+
+  std::vector<RowProduct> singles;
+  for (const ExpertJob& job : jobs) {
+    const auto [first, count] = job.places;
+    if (count <= few) {
+      for (const ExpertPart part : parts) {
+        for (int place = first; place < first + count; ++place) {
+          singles.push_back({job.weights[part], job.biases[part], out(part, place),
+                             input.up ? place : work.host_rows[place], work.types[part]});
+        }
+      }
+      continue;
+    }
+    InputView own = input;
+    own.rows = count;
+    if (input.up) {
+      own.values += size_t(first) * input.width, own.up += size_t(first) * input.width;
+    } else {
+      own.chosen = work.rows + first;
+    }
+    std::vector<Product> products;
+    for (const ExpertPart part : parts) {
+      products.push_back(
+          {job.weights[part], work.types[part], outputs, job.biases[part], out(part, first), outputs});
+    }
+    launch_halves_for_gemm(stream_, own, halves_);
+    launch_gemm(stream_, card_.multiprocessors, own, halves_, outputs * int(parts.size()), products, split_);
+  }
+  if (!singles.empty()) launch_gemv_batch(stream_, card_, input, outputs, singles);
+}
+
+void CudaExecutor::combine(const Choice* choices, const float* outputs, float* values) {
+  launch_combine(stream_, dims_, pass_.row_count, choices, outputs, values);
 }
 
 void CudaExecutor::attend(const Attention& attention) {

@@ -24,6 +24,12 @@ class CudaExecutor final : public Executor {
   void stage_kv(const KvStore& store, int layer, uint16_t* staging) override;
   void save_kv(const KvStore& store, int layer, uint16_t* staging) override;
   void find_best(const float* logits, int* best) override;
+  void route(const float* values, std::span<const Router> routers) override;
+  void expand(const ExpertWork& work, std::span<const ExpertJob> jobs) override;
+  void contract(const ExpertWork& work, std::span<const ExpertJob> jobs) override;
+  void combine(const Choice* choices, const float* outputs, float* values) override;
+  void post(std::span<const Transfer> transfers, Flag flag) override;
+  void collect(Flag flag, std::span<const Transfer> transfers) override;
   void move_slots(const KvStore& store, std::span<const SlotMove> moves) override;
   bool shortlist(std::span<Shortlist> lists) override;
 
@@ -33,6 +39,8 @@ class CudaExecutor final : public Executor {
   struct Offsets;
 
   void upload(const Pass& pass);
+  void multiply_jobs(const InputView& input, const ExpertWork& work, std::span<const ExpertJob> jobs,
+                     std::initializer_list<ExpertPart> parts, int outputs);
   void replay(const Shape& shape, const std::function<void()>& operations);
 
   const Card card_;

@@ -3,6 +3,8 @@
 // Each warp takes whole weight rows, a chunk at a time, through a private pipeline in shared memory. That
 // gives every format 16-byte loads however its blocks are aligned, and has the first weights on their way
 // while the block is still quantising its activations.
+#include <algorithm>
+
 #include "cuda/block.cuh"
 #include "quant/group.h"
 
@@ -102,8 +104,8 @@ struct Fetcher {
   }
 };
 
-struct GemvArguments {
-  ProductList list;
+// What the products of a launch have in common.
+struct Common {
   InputView input;
   const uint8_t* image;  // null: the kernel quantises the input
   int stage_bytes;
@@ -115,7 +117,7 @@ NTX_INLINE int stages_offset(const InputView& input) {
 }
 
 // Returns the factor that the norm puts on every output.
-__device__ __forceinline__ float prepare_image(const GemvArguments& arguments) {
+__device__ __forceinline__ float prepare_image(const Common& arguments) {
   const InputView& input = arguments.input;
   const Image image(shared_memory(), input.width);
   float* squares = reinterpret_cast<float*>(shared_memory() + Image::bytes(input.width));
@@ -164,9 +166,8 @@ __device__ __forceinline__ float add_group(const Group& group, const uint4 (&act
 }
 
 template <class F>
-__device__ __forceinline__ void multiply_rows(const GemvArguments& arguments, const Product& product,
-                                              int first_row, int row_step, Fetcher fetcher, uint8_t* stages,
-                                              float factor) {
+__device__ __forceinline__ void multiply_rows(const Common& arguments, const Product& product, int first_row,
+                                              int row_step, Fetcher fetcher, uint8_t* stages, float factor) {
   constexpr int kChunkBytes = kChunk / F::kWeights * F::kBytes;
   const Image image(shared_memory(), arguments.input.width);
   const int groups = arguments.input.width / kGroup;
@@ -201,11 +202,8 @@ __device__ __forceinline__ void multiply_rows(const GemvArguments& arguments, co
   }
 }
 
-// Two blocks' worth of registers fit a multiprocessor, so that the next kernel can start beside this one.
-__global__ void __launch_bounds__(kMaxWarps* kWarp, kBlocksPerMultiprocessor)
-    gemv_kernel(const GemvArguments arguments) {
+__device__ __forceinline__ void multiply_share(const Common& arguments, const ProductList::Share& share) {
   let_next_kernel_start();
-  const ProductList::Share share = arguments.list.find(blockIdx.x);
   const Product& product = share.product;
   const BlockShape shape = block_shape(product.type);
   const int row_bytes = arguments.input.width / shape.weights * shape.bytes;
@@ -233,6 +231,54 @@ __global__ void __launch_bounds__(kMaxWarps* kWarp, kBlocksPerMultiprocessor)
   });
 }
 
+struct GemvArguments {
+  ProductList list;
+  Common common;
+};
+
+// Two blocks' worth of registers fit a multiprocessor, so that the next kernel can start beside this one.
+__global__ void __launch_bounds__(kMaxWarps* kWarp, kBlocksPerMultiprocessor)
+    gemv_kernel(const GemvArguments arguments) {
+  multiply_share(arguments.common, arguments.list.find(blockIdx.x));
+}
+
+constexpr size_t kBatch = 32;
+
+struct BatchArguments {
+  RowProduct products[kBatch];
+  Common common;
+  int weight_rows;
+};
+
+__global__ void __launch_bounds__(kMaxWarps* kWarp, kBlocksPerMultiprocessor)
+    batch_kernel(const __grid_constant__ BatchArguments arguments) {
+  const RowProduct& own = arguments.products[blockIdx.y];
+  Common common = arguments.common;
+  const size_t offset = size_t(own.input_row) * common.input.width;
+  common.input.values += offset;
+  if (common.input.up) common.input.up += offset;
+  multiply_share(common, {{own.weights, own.type, arguments.weight_rows, own.bias, own.out, 0, false},
+                          int(blockIdx.x),
+                          int(gridDim.x)});
+}
+
+struct BlockSizes {
+  int stage_bytes = 0, warps, blocks;  // as many blocks as the card holds at once
+  size_t shared_bytes;
+
+  template <class Products>
+  BlockSizes(const Card& card, const InputView& input, const Products& products) {
+    for (const auto& product : products) {
+      stage_bytes = greater(stage_bytes, int(block_shape(product.type).bytes_for(kChunk)) + kStagePadding);
+    }
+    warps = lesser(kMaxWarps, (int(kSharedLimit) - stages_offset(input)) / (kStages * stage_bytes));
+    shared_bytes = stages_offset(input) + warps * kStages * stage_bytes;
+    // The driver keeps 1 KiB of each block for itself.
+    blocks = card.multiprocessors *
+             lesser(kBlocksPerMultiprocessor, int(card.shared_bytes / (shared_bytes + kKiB)));
+  }
+};
+
 }  // namespace
 
 size_t gemv_image_bytes(int width) { return Image::bytes(width); }
@@ -249,23 +295,13 @@ void launch_gate_for_gemv(Stream& stream, const InputView& input, uint8_t* image
 
 void launch_gemv(Stream& stream, const Card& card, const InputView& input, const uint8_t* image,
                  std::span<const Product> products) {
-  size_t total_bytes = 0;
-  int stage_bytes = 0;
   const auto bytes_of = [&](const Product& product) {
     return block_shape(product.type).bytes_for(input.width) * product.rows;
   };
-  for (const Product& product : products) {
-    total_bytes += bytes_of(product);
-    stage_bytes = greater(stage_bytes, int(block_shape(product.type).bytes_for(kChunk)) + kStagePadding);
-  }
-  const int warp_bytes = kStages * stage_bytes;
-  const int warps = lesser(kMaxWarps, (int(kSharedLimit) - stages_offset(input)) / warp_bytes);
-
-  const size_t shared_bytes = stages_offset(input) + warps * warp_bytes;
-
-  // As many blocks as the card holds at once, shared out by bytes. The driver keeps 1 KiB of each for itself.
-  int blocks_left =
-      card.multiprocessors * lesser(kBlocksPerMultiprocessor, int(card.shared_bytes / (shared_bytes + kKiB)));
+  size_t total_bytes = 0;
+  for (const Product& product : products) total_bytes += bytes_of(product);
+  const BlockSizes sizes(card, input, products);
+  int blocks_left = sizes.blocks;  // shared out by bytes
   const ProductList list = list_products(products, [&](const Product& product) {
     const int fair = int((blocks_left * bytes_of(product) + total_bytes / 2) / total_bytes);
     const int blocks = greater(1, lesser(fair, ceil_div(product.rows, 2)));
@@ -273,13 +309,26 @@ void launch_gemv(Stream& stream, const Card& card, const InputView& input, const
     total_bytes -= bytes_of(product);
     return blocks;
   });
-  stream.launch(gemv_kernel, {dim3(list.blocks()), warps * kWarp, shared_bytes},
-                {list, input, input.up ? image : nullptr, stage_bytes});
+  stream.launch(gemv_kernel, {dim3(list.blocks()), sizes.warps * kWarp, sizes.shared_bytes},
+                {list, {input, input.up ? image : nullptr, sizes.stage_bytes}});
+}
+
+void launch_gemv_batch(Stream& stream, const Card& card, const InputView& input, int weight_rows,
+                       std::span<const RowProduct> products) {
+  const BlockSizes sizes(card, input, products);
+  for (size_t first = 0; first < products.size(); first += kBatch) {
+    const int count = int(lesser(kBatch, products.size() - first));
+    BatchArguments arguments{{}, {input, nullptr, sizes.stage_bytes}, weight_rows};
+    std::copy_n(&products[first], count, arguments.products);
+    const int blocks = greater(1, lesser(sizes.blocks / count, ceil_div(weight_rows, sizes.warps)));
+    stream.launch(batch_kernel, {dim3(blocks, count), sizes.warps * kWarp, sizes.shared_bytes}, arguments);
+  }
 }
 
 void load_gemv_kernels() {
   load_kernel(gate_kernel);
   load_kernel(gemv_kernel);
+  load_kernel(batch_kernel);
 }
 
 }  // namespace ntx::cuda

@@ -34,6 +34,7 @@ struct InputView {
   const int* chosen;  // null: the first `rows`
   int rows, width;
   float norm_epsilon;
+  bool clamped;
 };
 
 // Where blocks that share one result leave their parts. The last to arrive adds them up in a fixed order,
@@ -50,6 +51,17 @@ bool gemv_fits(int width);
 void launch_gate_for_gemv(Stream& stream, const InputView& input, uint8_t* image);
 void launch_gemv(Stream& stream, const Card& card, const InputView& input, const uint8_t* image,
                  std::span<const Product> products);
+
+// Several matrices of one shape, each times a row of its own.
+struct RowProduct {
+  const uint8_t* weights;
+  const float* bias;
+  float* out;
+  int input_row;
+  WeightType type;
+};
+void launch_gemv_batch(Stream& stream, const Card& card, const InputView& input, int weight_rows,
+                       std::span<const RowProduct> products);
 
 // Any number of rows times any weights, on tensor cores.
 struct HalfInput {
@@ -78,15 +90,22 @@ void launch_stage_kv(Stream& stream, int multiprocessors, const PassView& pass, 
 void launch_save_kv(Stream& stream, const PassView& pass, const KvStore& store, int layer, uint16_t* staging);
 void launch_move_slots(Stream& stream, const KvStore& store, std::span<const SlotMove> moves);
 
-// Not by the copy engine, where it would queue behind weights.
-void launch_upload(Stream& stream, uint8_t* to, const uint8_t* pinned, size_t bytes);
-void launch_embed(Stream& stream, const PassView& pass, WeightType type, int width, float* out);
+void launch_embed(Stream& stream, const PassView& pass, WeightType type, int width, float scale, float* out);
 void launch_find_best(Stream& stream, const float* logits, int rows, int vocab_size, int* best);
 void launch_shortlists(Stream& stream, std::span<Shortlist> lists, int vocab_size);
 void launch_delay(Stream& stream, std::chrono::microseconds duration);
 
 void launch_send(Stream& stream, const InputView& input, const Mailbox& mailbox);
 void launch_receive(Stream& stream, int rows, const Mailbox& mailbox, std::span<const Product> products);
+void launch_await(Stream& stream, Flag flag);
+void launch_post(Stream& stream, std::span<const Transfer> transfers, Flag flag);
+// Not by the copy engine, where it would queue behind weights.
+void launch_fetch(Stream& stream, std::span<const Transfer> transfers);
+
+void launch_route(Stream& stream, const Dimensions& dims, int rows, const float* values,
+                  std::span<const Router> routers);
+void launch_combine(Stream& stream, const Dimensions& dims, int rows, const Choice* choices,
+                    const float* outputs, float* values);
 
 // Loads kernels now, so that their memory is counted before planning, and raises their shared memory.
 void load_gemv_kernels();
@@ -95,6 +114,7 @@ void load_attention_kernels();
 void load_kv_store_kernels();
 void load_sampling_kernels();
 void load_small_kernels();
+void load_mixture_kernels();
 // Whether the kernels, as compiled for this card, wait for their inputs themselves.
 bool kernels_can_overlap();
 

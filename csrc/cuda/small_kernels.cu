@@ -1,4 +1,6 @@
 // The kernels around the layers, and those that pass rows to the CPU and back.
+#include <algorithm>
+
 #include "cuda/block.cuh"
 #include "quant/group.h"
 
@@ -8,22 +10,46 @@ namespace {
 constexpr int kThreads = 256;
 constexpr int kWideThreads = 1024;
 
-struct UploadArguments {
-  uint4* to;
-  const uint4* from;
-  int count;
+struct TransferArguments {
+  Transfer transfers[kMaxTransfers];
+  Flag flag;
+
+  explicit TransferArguments(std::span<const Transfer> list, Flag flag = {}) : transfers{}, flag(flag) {
+    require(list.size() <= kMaxTransfers, "too many transfers for one launch");
+    std::copy(list.begin(), list.end(), transfers);
+  }
 };
 
-__global__ void upload_kernel(const UploadArguments arguments) {
+__global__ void fetch_kernel(const __grid_constant__ TransferArguments arguments) {
   begin_kernel();
-  const int i = blockIdx.x * blockDim.x + threadIdx.x;
-  if (i < arguments.count) arguments.to[i] = arguments.from[i];
+  const Transfer& transfer = arguments.transfers[blockIdx.y];
+  const size_t i = blockIdx.x * blockDim.x + threadIdx.x;
+  if (16 * i < transfer.bytes)
+    static_cast<uint4*>(transfer.to)[i] = __ldcv(static_cast<const uint4*>(transfer.from) + i);
+}
+
+__device__ __forceinline__ void raise_flag(Flag flag) {
+  __threadfence_system();
+  __syncthreads();
+  if (threadIdx.x == 0) store_for_host(flag.word, flag.ticket);
+}
+
+__global__ void __launch_bounds__(kWideThreads) post_kernel(const TransferArguments arguments) {
+  begin_kernel();
+  NTX_UNROLL for (int index = 0; index < kMaxTransfers; ++index) {
+    const Transfer& transfer = arguments.transfers[index];
+    for (size_t i = threadIdx.x; 16 * i < transfer.bytes; i += blockDim.x) {
+      static_cast<uint4*>(transfer.to)[i] = static_cast<const uint4*>(transfer.from)[i];
+    }
+  }
+  raise_flag(arguments.flag);
 }
 
 struct EmbedArguments {
   const uint8_t* const* rows;
   WeightType type;
   int width;
+  float scale;
   float* out;
 };
 
@@ -40,6 +66,9 @@ __global__ void embed_kernel(const EmbedArguments arguments) {
       for (int i = threadIdx.x; i < arguments.width; i += kThreads) out[i] = F::value(row + i * F::kBytes);
     }
   });
+  if (arguments.scale == 1) return;
+  __syncthreads();
+  for (int i = threadIdx.x; i < arguments.width; i += kThreads) out[i] *= arguments.scale;
 }
 
 // It lets no kernel start early, so that it delays their reading of weights too.
@@ -64,19 +93,13 @@ __global__ void __launch_bounds__(kWideThreads) send_kernel(const SendArguments 
     to[i] = reinterpret_cast<const float4*>(input.values)[from];
     if (input.up) to[units + i] = reinterpret_cast<const float4*>(input.up)[from];
   }
-  __threadfence_system();
-  __syncthreads();
-  if (threadIdx.x == 0) store_for_host(arguments.mailbox.sent, arguments.mailbox.ticket);
+  raise_flag({arguments.mailbox.sent, arguments.mailbox.ticket});
 }
 
-struct AwaitArguments {
-  Mailbox mailbox;
-};
-
 // One thread polls, since each look is a read over the link that weights are using.
-__global__ void await_kernel(const AwaitArguments arguments) {
+__global__ void await_kernel(const Flag flag) {
   begin_kernel();
-  while (load_from_host(arguments.mailbox.answered) != arguments.mailbox.ticket) {
+  while (load_from_host(flag.word) != flag.ticket) {
   }
 }
 
@@ -100,14 +123,20 @@ __global__ void receive_kernel(const ReceiveArguments arguments) {
 
 }  // namespace
 
-void launch_upload(Stream& stream, uint8_t* to, const uint8_t* pinned, size_t bytes) {
-  const int count = int(ceil_div(bytes, 16));
-  stream.launch(upload_kernel, {dim3(ceil_div(count, kThreads)), kThreads},
-                {reinterpret_cast<uint4*>(to), reinterpret_cast<const uint4*>(pinned), count});
+void launch_await(Stream& stream, Flag flag) { stream.launch(await_kernel, {dim3(1), 1}, flag); }
+
+void launch_post(Stream& stream, std::span<const Transfer> transfers, Flag flag) {
+  stream.launch(post_kernel, {dim3(1), kWideThreads}, TransferArguments(transfers, flag));
 }
 
-void launch_embed(Stream& stream, const PassView& pass, WeightType type, int width, float* out) {
-  stream.launch(embed_kernel, {dim3(pass.row_count), kThreads}, {pass.embeddings, type, width, out});
+void launch_fetch(Stream& stream, std::span<const Transfer> transfers) {
+  const size_t most = std::ranges::max(transfers, {}, &Transfer::bytes).bytes;
+  const dim3 grid(unsigned(ceil_div(most, 16 * kThreads)), unsigned(transfers.size()));
+  stream.launch(fetch_kernel, {grid, kThreads}, TransferArguments(transfers));
+}
+
+void launch_embed(Stream& stream, const PassView& pass, WeightType type, int width, float scale, float* out) {
+  stream.launch(embed_kernel, {dim3(pass.row_count), kThreads}, {pass.embeddings, type, width, scale, out});
 }
 
 void launch_delay(Stream& stream, std::chrono::microseconds duration) {
@@ -121,18 +150,19 @@ void launch_send(Stream& stream, const InputView& input, const Mailbox& mailbox)
 void launch_receive(Stream& stream, int rows, const Mailbox& mailbox, std::span<const Product> products) {
   const ProductList list =
       list_products(products, [](const Product& each) { return ceil_div(each.rows, kThreads); });
-  stream.launch(await_kernel, {dim3(1), 1}, {mailbox});
+  launch_await(stream, {mailbox.answered, mailbox.ticket});
   stream.launch(receive_kernel, {dim3(list.blocks(), rows), kThreads}, {list, mailbox.outputs});
 }
 
 bool kernels_can_overlap() {
   cudaFuncAttributes attributes;
-  check(cudaFuncGetAttributes(&attributes, upload_kernel), "describe a kernel");
+  check(cudaFuncGetAttributes(&attributes, fetch_kernel), "describe a kernel");
   return attributes.ptxVersion >= 90;
 }
 
 void load_small_kernels() {
-  load_kernel(upload_kernel);
+  load_kernel(fetch_kernel);
+  load_kernel(post_kernel);
   load_kernel(embed_kernel);
   load_kernel(delay_kernel);
   load_kernel(send_kernel);

@@ -44,19 +44,38 @@ CpuHelper::~CpuHelper() {
 
 Mailbox CpuHelper::submit(const Input& input, int rows, std::span<const Product> products) {
   require(rows <= kMaxRows, "too many rows to share with the CPU");
-  Job job{input, rows, {products.begin(), products.end()}, ++mailbox_.ticket};
-  job.input.values = mailbox_.input;
-  if (input.up) job.input.up = mailbox_.input + size_t(rows) * input.width;
+  Input sent = input;
+  sent.values = mailbox_.input;
+  if (input.up) sent.up = mailbox_.input + size_t(rows) * input.width;
+  std::vector<Product> own;
   float* out = mailbox_.outputs;
-  for (Product& product : job.products) {
-    product = {
-        product.weights, product.type, product.rows, nullptr, out, Mailbox::output_stride(products), false};
+  for (const Product& product : products) {
+    own.push_back(
+        {product.weights, product.type, product.rows, nullptr, out, Mailbox::output_stride(products), false});
     out += round_up(product.rows, Mailbox::kOutputAlignment);
   }
-  const std::lock_guard lock(mutex_);
-  jobs_.push_back(std::move(job));
-  changed_.notify_all();
+  const auto multiply = [this, sent, rows, own = std::move(own)](cpu::Multiplier& multiplier) {
+    trace_.time("CPU share", "multiply", weight_bytes(own, sent.width), nullptr, [&] {
+      multiplier.set_input(sent, rows);
+      multiplier.multiply(own);
+    });
+  };
+  push(multiply, true);
   return mailbox_;
+}
+
+Flag CpuHelper::submit(std::function<void(cpu::Multiplier&)> work) {
+  push(std::move(work), false);
+  return {mailbox_.answered, mailbox_.ticket};
+}
+
+void CpuHelper::push(std::function<void(cpu::Multiplier&)> work, bool awaits_input) {
+  {
+    const std::lock_guard lock(mutex_);
+    jobs_.push_back({std::move(work), ++mailbox_.ticket, awaits_input});
+  }
+  ++waiting_;
+  changed_.notify_all();
 }
 
 void CpuHelper::reset() {
@@ -67,25 +86,27 @@ void CpuHelper::reset() {
 }
 
 void CpuHelper::work() {
-  std::unique_lock lock(mutex_);
   for (;;) {
+    // A mixture's jobs come one at a time, and waking up would take as long as doing one.
+    for (Spinner spinner; waiting_ <= 0 && spinner.turns() < Spinner::kTurnsBeforeSleep;) spinner.pause();
+    std::unique_lock lock(mutex_);
     changed_.wait(lock, [&] { return stopping_ || !jobs_.empty(); });
     if (stopping_) return;
     const Job& job = jobs_.front();
     lock.unlock();
 
     const std::atomic_ref sent(*mailbox_.sent);
-    for (Spinner spinner; sent.load(std::memory_order_acquire) != job.ticket && !dropping_;) spinner.pause();
+    for (Spinner spinner;
+         job.awaits_input && sent.load(std::memory_order_acquire) != job.ticket && !dropping_;)
+      spinner.pause();
     if (!dropping_) {
-      trace_.time("CPU share", "multiply", weight_bytes(job.products, job.input.width), nullptr, [&] {
-        multiplier_.set_input(job.input, job.rows);
-        multiplier_.multiply(job.products);
-      });
+      job.work(multiplier_);
       std::atomic_ref(*mailbox_.answered).store(job.ticket, std::memory_order_release);
     }
 
     lock.lock();
     jobs_.pop_front();
+    --waiting_;
     changed_.notify_all();
   }
 }

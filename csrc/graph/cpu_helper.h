@@ -23,17 +23,19 @@ class CpuHelper {
 
   // `input.norm` and the products' weights are in host memory. Biases are left to the device.
   Mailbox submit(const Input& input, int rows, std::span<const Product> products);
+  // Work whose input is in host memory already. Returns the flag that says it is done.
+  Flag submit(std::function<void(cpu::Multiplier&)> work);
   // Drops the jobs of an abandoned pass. The device's queue must be idle.
   void reset();
 
  private:
   struct Job {
-    Input input;
-    int rows;
-    std::vector<Product> products;
+    std::function<void(cpu::Multiplier&)> work;
     uint32_t ticket;
+    bool awaits_input;
   };
 
+  void push(std::function<void(cpu::Multiplier&)> work, bool awaits_input);
   void work();
 
   Trace& trace_;
@@ -44,7 +46,8 @@ class CpuHelper {
 
   std::mutex mutex_;
   std::condition_variable changed_;
-  std::deque<Job> jobs_;  // the front one may be under way
+  std::deque<Job> jobs_;         // the front one may be under way
+  std::atomic<int> waiting_{0};  // how many there are
   std::atomic<bool> dropping_{false};
   bool stopping_ = false;
   std::jthread worker_;

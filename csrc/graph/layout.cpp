@@ -1,6 +1,33 @@
 #include "graph/layout.h"
 
+#include <algorithm>
+
 namespace ntx {
+namespace {
+
+void check_experts(const ModelLayout& layout, const Device& device) {
+  const Dimensions& dims = layout.dims;
+  const ExpertOptions& options = layout.experts;
+  require(dims.active_experts > 0 && dims.active_experts <= dims.experts,
+          "a row chooses some of the experts");
+  require(options.usage.empty() || options.usage.size() == size_t(dims.layers) * dims.experts,
+          "usage covers every expert");
+  require(options.predicted >= 0 && options.predicted <= dims.experts,
+          "no more experts are predicted than there are");
+  require(options.rates.empty() || layout.helper_threads > 0, "the CPU needs threads to help");
+  std::vector<int> pooled(dims.layers);
+  for (const ExpertPool& pool : options.pools) {
+    for (const int layer : pool.layers) ++pooled.at(layer);
+    require(!pool.layers.empty() && pool.device_slots >= 0 && pool.host_slots >= 0,
+            "a pool has layers and slots");
+    if (size_t(pool.device_slots) >= pool.layers.size() * dims.experts) continue;
+    require(pool.host_slots > 0, "experts outside the device need a slot in RAM");
+    require(device.is_host() || options.transit_bytes > 0, "a GPU needs room for experts to pass through");
+  }
+  require(std::ranges::count(pooled, 1) == dims.layers, "each layer is in one pool");
+}
+
+}  // namespace
 
 ModelLayout checked_layout(ModelLayout layout, const Device& device) {
   const Dimensions& dims = layout.dims;
@@ -13,6 +40,8 @@ ModelLayout checked_layout(ModelLayout layout, const Device& device) {
   require(layout.stream.slot_bytes % kBlock == 0 && layout.stream.slot_bytes > 2 * kBlock,
           "slots are whole blocks");
 
+  require(dims.attention_scale > 0 && dims.window >= 0, "attention has a scale and a window");
+  if (dims.experts > 0) check_experts(layout, device);
   require(dims.spilled_pages >= 0 && dims.spilled_pages < dims.kv_pages, "some KV pages stay on the device");
   require(KvStore{dims}.plain() || dims.head_size % KvStore::kGroup == 0,
           "such a KV cache needs whole groups");
@@ -41,14 +70,26 @@ ModelLayout checked_layout(ModelLayout layout, const Device& device) {
   for (const LayerLayout& layer : layout.layers) {
     multiplied(layer.query, dims.width, dims.query_width());
     multiplied(layer.attention_output, dims.query_width(), dims.width);
-    multiplied(layer.down, dims.ffn_width, dims.width);
     for (const int index : {layer.key, layer.value}) multiplied(index, dims.width, dims.kv_width());
-    for (const int index : {layer.gate, layer.up}) multiplied(index, dims.width, dims.ffn_width);
     for (const int index : {layer.attention_norm, layer.ffn_norm, layer.output_bias})
       vector(index, dims.width);
     for (const int index : {layer.key_bias, layer.value_bias}) vector(index, dims.kv_width());
     for (const int index : {layer.query_norm, layer.key_norm}) vector(index, dims.head_size);
     vector(layer.query_bias, dims.query_width());
+    vector(layer.sinks, dims.heads);
+    require(!layer.windowed || dims.window > 0, "a sliding window has a size");
+    if (dims.experts == 0) {
+      for (const int index : {layer.gate, layer.up}) multiplied(index, dims.width, dims.ffn_width);
+      multiplied(layer.down, dims.ffn_width, dims.width);
+      continue;
+    }
+    for (const int index : {layer.gate, layer.up}) matrix(index, dims.width, dims.experts * dims.ffn_width);
+    matrix(layer.down, dims.ffn_width, dims.experts * dims.width);
+    require(layer.router != kAbsent, "a mixture's layer has a router");
+    vector(layer.router, dims.experts * dims.width);
+    vector(layer.router_bias, dims.experts);
+    for (const int index : {layer.gate_bias, layer.up_bias}) vector(index, dims.experts * dims.ffn_width);
+    vector(layer.down_bias, dims.experts * dims.width);
   }
   return layout;
 }

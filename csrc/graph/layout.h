@@ -31,6 +31,33 @@ struct LayerLayout {
   int attention_norm = 0, ffn_norm = 0;
   int query_bias = kAbsent, key_bias = kAbsent, value_bias = kAbsent, output_bias = kAbsent;
   int query_norm = kAbsent, key_norm = kAbsent;
+  int sinks = kAbsent;
+  // In a mixture, gate, up and down have the rows of all experts in turn, and are in no tier of their own.
+  int router = kAbsent, router_bias = kAbsent;
+  int gate_bias = kAbsent, up_bias = kAbsent, down_bias = kAbsent;
+  bool windowed = false;
+};
+
+// Layers whose experts compete for the same slots.
+struct ExpertPool {
+  std::vector<int> layers;
+  int device_slots = 0, host_slots = 0;
+};
+
+// Bytes of weights per second, while the CPU multiplies them by so many rows and the link copies others.
+struct SharedRates {
+  int rows = 0;
+  double cpu = 0, link = 0;
+};
+
+struct ExpertOptions {
+  std::vector<ExpertPool> pools;
+  // On the device, for experts that pass through it. With none, a CPU computes on those in RAM in place.
+  size_t transit_bytes = 0;
+  std::vector<SharedRates> rates;  // by rising rows; with none, the CPU does not help a device
+  int predicted = 0;               // how many of the next layer's experts are read ahead
+  std::vector<float> usage;        // the part of earlier rows that chose each expert, if any are known
+  int64_t usage_rows = 0;
 };
 
 struct ModelLayout {
@@ -45,6 +72,7 @@ struct ModelLayout {
   int output_norm = 0;
 
   StreamOptions stream;
+  ExpertOptions experts;
   int helper_threads = 0;  // for computing on tier B beside the device
 };
 

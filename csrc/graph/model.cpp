@@ -26,6 +26,7 @@ Footprint Model::footprint(const Device& device, const Dimensions& dims, const M
   return {kv_cache_bytes(dims), kv_spilled_bytes(dims),
           ActivationLayout(dims).end * sizeof(float) + device.scratch_bytes(dims),
           LogitReader::host_bytes(dims) + pass_bytes + helper_bytes +
+              (dims.experts > 0 ? Mixture::host_bytes(dims) : 0) +
               Embedder::host_bytes(device, embedding, dims.max_rows)};
 }
 
@@ -34,7 +35,8 @@ Model::Model(std::shared_ptr<Device> device, std::shared_ptr<Source> source, Mod
     : device_(std::move(device)),
       source_(std::move(source)),
       layout_(checked_layout(std::move(layout), *device_)),
-      weights_(*device_, *source_, layout_, progress),
+      loader_(std::in_place, *device_, *source_, layout_.stream.slot_bytes),
+      weights_(*device_, layout_, *loader_),
       embedder_(*device_, *source_, layout_, weights_),
       kv_cache_(device_->allocate(kv_cache_bytes(layout_.dims))),
       activations_(device_->allocate(ActivationLayout(layout_.dims).end * sizeof(float))),
@@ -42,14 +44,21 @@ Model::Model(std::shared_ptr<Device> device, std::shared_ptr<Source> source, Mod
       kv_store_{layout_.dims, kv_cache_->data(), kv_spilled_.data()},
       executor_(device_->create_executor(layout_.dims)),
       reader_(*device_, *executor_, layout_.dims,
-              activations_->as<float>() + ActivationLayout(layout_.dims).logits),
-      reads_drive_(
-          std::ranges::any_of(layout_.matrices, [](const MatrixLayout& each) { return each.rows_c() > 0; })) {
+              activations_->as<float>() + ActivationLayout(layout_.dims).logits) {
+  if (layout_.dims.experts > 0) {
+    mixture_.emplace(*device_, *source_, layout_, weights_, activations_->as<float>(), *executor_, *loader_,
+                     trace_);
+  }
+  loader_->run(progress);
+  loader_.reset();
+  if (layout_.helper_threads > 0) helper_.emplace(*device_, layout_.dims, layout_.helper_threads, trace_);
+  if (mixture_) mixture_->start(helper_ ? &*helper_ : nullptr);
   select_program(0);
+  reads_drive_ = layout_.matrices[layout_.embedding].rows_c() > 0 || (mixture_ && mixture_->reads_drive()) ||
+                 std::ranges::any_of(program_->round, [](const Piece& piece) { return !piece.pinned; });
   if (program_->round.empty()) return;
   streamer_.emplace(*device_, *source_, layout_.stream, trace_);
   streamer_->start(program_->round);
-  if (layout_.helper_threads > 0) helper_.emplace(*device_, layout_.dims, layout_.helper_threads, trace_);
   for (int i = 0; i < kLayersAhead; ++i) layer_fences_.push_back(device_->create_fence());
 }
 
@@ -68,6 +77,7 @@ void Model::select_program(float cpu_share) {
   program_.emplace(layout_, weights_, activations_->as<float>(), kv_store_, cpu_share);
   cpu_share_ = cpu_share;
   if (helper_) helper_->reset();
+  if (mixture_) mixture_->settle();
   if (streamer_) streamer_->start(program_->round);
   in_step_ = true;
 }
@@ -110,6 +120,7 @@ void Model::run_layer(const Pass& pass, int index) {
   project(pass, layer.qkv);
   attend(layer.attention, index);
   project(pass, layer.attention_output);
+  if (mixture_) return mixture_->run(index, pass.size());
   project(pass, layer.gate_up);
   project(pass, layer.down);
 }
@@ -152,7 +163,7 @@ void Model::run_whole_pass(Pass pass, std::span<const Row> rows, float cpu_share
   select_program(cpu_share);
   in_step_ = false;
   pass.embeddings = embedder_.find(rows);
-  executor_->run(pass, !streamer_ && !meter && !trace_.on(),
+  executor_->run(pass, !streamer_ && !mixture_ && !meter && !trace_.on(),
                  [&] { run_program(pass, meter, between_layers); });
   if (reads_drive_) source_->check_unchanged();
   in_step_ = true;
@@ -178,6 +189,7 @@ void Model::forward_layers(std::span<const Row> rows, const PageTables& page_tab
   Pass pass = build_pass(layout_, rows, page_tables);
   reader_.accept({});
   select_program(cpu_share_);
+  require(!mixture_, "a mixture cannot run some of its layers alone");
   require(program_->head.is_resident(), "the head is not resident");
   for (const int index : layers) {
     require(index >= 0 && index < layout_.dims.layers && program_->layers[index].is_resident(),

@@ -3,6 +3,7 @@
 #include "graph/cpu_helper.h"
 #include "graph/embedder.h"
 #include "graph/logit_reader.h"
+#include "graph/mixture.h"
 #include "graph/program.h"
 #include "graph/residual_meter.h"
 
@@ -39,6 +40,8 @@ class Model {
   LogitReader& reader() { return reader_; }
   void copy_kv(std::span<const std::pair<int, int>> moves);
   Trace& trace() { return trace_; }
+  // Null for a dense model.
+  const Mixture* mixture() const { return mixture_ ? &*mixture_ : nullptr; }
 
  private:
   void select_program(float cpu_share);
@@ -54,6 +57,7 @@ class Model {
   std::shared_ptr<Device> device_;
   std::shared_ptr<Source> source_;
   const ModelLayout layout_;
+  std::optional<Loader> loader_;  // while loading
   Weights weights_;
   Embedder embedder_;
   std::unique_ptr<Memory> kv_cache_, activations_;
@@ -61,7 +65,7 @@ class Model {
   const KvStore kv_store_;
   std::unique_ptr<Executor> executor_;
   LogitReader reader_;
-  const bool reads_drive_;
+  bool reads_drive_ = false;
 
   std::optional<Program> program_;
   float cpu_share_ = 0;
@@ -69,6 +73,7 @@ class Model {
 
   Trace trace_;
   std::optional<Streamer> streamer_;
+  std::optional<Mixture> mixture_;
   std::optional<CpuHelper> helper_;
   std::vector<std::unique_ptr<Fence>> layer_fences_;
 };

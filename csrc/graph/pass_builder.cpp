@@ -35,6 +35,14 @@ void view_ancestors(Pass& pass, std::span<const int> ancestors, RowView& view) {
   reveal(pass, view, view.slot);
 }
 
+// Counts back through the slots that the row sees, which in a tree are not adjacent.
+int window_start(const Pass& pass, const RowView& view, int window) {
+  for (int slot = view.slot; slot >= view.trunk; --slot) {
+    if (view.sees(slot, pass.masks.data()) && --window == 0) return slot;
+  }
+  return greater(0, view.trunk - window);
+}
+
 void add_sequence(Pass& pass, const ModelLayout& layout, std::span<const Row> rows,
                   const std::vector<int>& table) {
   const Dimensions& dims = layout.dims;
@@ -54,6 +62,7 @@ void add_sequence(Pass& pass, const ModelLayout& layout, std::span<const Row> ro
     RowView view{row.slot, row.slot + 1, kNoMask, table_start};
     if (row.parent != kNoParent) inherit_view(pass, pass.rows[row.parent], view);
     if (!row.ancestors.empty()) view_ancestors(pass, row.ancestors, view);
+    if (dims.window > 0) view.window_start = window_start(pass, view, dims.window);
     if (row.wants_logits) pass.logit_rows.push_back(pass.size());
     pass.rows.push_back(view);
     for (const float frequency : layout.rope_frequencies) {

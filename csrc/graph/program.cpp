@@ -8,9 +8,13 @@ ActivationLayout::ActivationLayout(const Dimensions& dims) {
   staging = logits + floats(dims.max_logit_rows, dims.vocab_size);
   qkv = gate = staging + (KvStore{dims}.plain() ? 0 : dims.cache_halves());
   attended = qkv + floats(dims.max_rows, dims.qkv_width());
-  up = gate + floats(dims.max_rows, dims.ffn_width);
-  end = greater(attended + floats(dims.max_rows, dims.query_width()),
-                up + floats(dims.max_rows, dims.ffn_width));
+  const int places = dims.max_rows * dims.active_experts, hidden_rows = greater(places, dims.max_rows);
+  up = gate + floats(hidden_rows, dims.ffn_width);
+  expert_outputs =
+      greater(attended + floats(dims.max_rows, dims.query_width()), up + floats(hidden_rows, dims.ffn_width));
+  router_logits = expert_outputs + floats(places, dims.width);
+  routes = router_logits + kMaxRouters * floats(dims.max_rows, dims.experts);
+  end = routes + floats(places, (sizeof(Choice) + sizeof(int)) / sizeof(float));
 }
 
 Program::Program(const ModelLayout& layout, const Weights& weights, float* activations,
@@ -37,15 +41,18 @@ Program::Program(const ModelLayout& layout, const Weights& weights, float* activ
                        .key_norm = weights.vector(at.key_norm),
                        .keys = kv_cache,
                        .values = kv_cache + dims.cache_halves(),
-                       .out = attended};
+                       .out = attended,
+                       .sinks = weights.vector(at.sinks),
+                       .windowed = at.windowed};
     layer.attention_output =
         schedule.add("attention output", {.values = attended, .width = dims.query_width()}, kAbsent,
                      {{at.attention_output, residual, dims.width, at.output_bias, true}});
+    if (kv_store.plain()) kv_cache += 2 * dims.cache_halves();
+    if (dims.experts > 0) continue;
     layer.gate_up = schedule.add("gate, up", stream, at.ffn_norm,
                                  {{at.gate, gate, dims.ffn_width}, {at.up, up, dims.ffn_width}});
     layer.down = schedule.add("down", {.values = gate, .width = dims.ffn_width, .up = up}, kAbsent,
                               {{at.down, residual, dims.width, kAbsent, true}});
-    if (kv_store.plain()) kv_cache += 2 * dims.cache_halves();
   }
   head = schedule.add("head", stream, layout.output_norm,
                       {{layout.output, activations + offsets.logits, dims.vocab_size}});

@@ -8,7 +8,8 @@ namespace ntx {
 // Offsets in floats. Attention and the feed-forward network take turns, so their buffers overlap.
 struct ActivationLayout {
   static constexpr size_t residual = 0;
-  size_t logits, staging, qkv, attended, gate, up, end;
+  size_t logits, staging, qkv, attended, gate, up;
+  size_t expert_outputs, router_logits, routes, end;  // of a mixture
 
   explicit ActivationLayout(const Dimensions& dims);
 };
@@ -17,7 +18,7 @@ struct Program {
   struct Layer {
     Projection qkv;
     Attention attention;
-    Projection attention_output, gate_up, down;
+    Projection attention_output, gate_up, down;  // the last two are empty in a mixture
 
     bool is_resident() const {
       return qkv.is_resident() && attention_output.is_resident() && gate_up.is_resident() &&

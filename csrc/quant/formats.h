@@ -28,6 +28,9 @@ struct GroupIndex {
 
 namespace format {
 
+// Those of IQ4_NL and IQ4_XS, each plus 128.
+NTX_INLINE Levels iq4_levels() { return {0x3f2d1801u, 0x766a5d4fu, 0xa6998d81u, 0xf1d9c5b5u}; }
+
 template <int Weights, int Bytes, int Bits, int Zero>
 struct Quantized {
   static constexpr bool kQuantized = true;
@@ -35,7 +38,8 @@ struct Quantized {
   static constexpr int kGroups = Weights / kGroup;
   static constexpr int kAlign = lesser(Bytes & -Bytes, 16);  // of any block in an aligned matrix
   static constexpr int kScaleSpan = 32, kScaleZero = 0, kMinSign = 0;
-  static constexpr int kD = 0;  // where d lies; dmin follows it
+  static constexpr int kD = 0;                // where d lies; dmin follows it
+  static constexpr bool kPowerOfTwo = false;  // d is not a half, and power(block) gives it
 };
 
 struct Q4_0 : Quantized<32, 18, 4, 8> {
@@ -78,8 +82,19 @@ struct Q8_0 : Quantized<32, 34, 8, 128> {
 struct IQ4_NL : Quantized<32, 18, 8, 128> {
   template <class Bytes>
   static NTX_INLINE Bytes quants(const uint8_t* block, GroupIndex<Bytes>) {
-    return Bytes::template nibbles<2>(block + 2).iq4_levels();
+    return Bytes::template nibbles<2>(block + 2).look_up(iq4_levels());
   }
+};
+
+struct MXFP4 : Quantized<32, 17, 5, 12> {
+  static constexpr bool kPowerOfTwo = true;
+  // The levels are twice the four-bit floats, plus 12.
+  template <class Bytes>
+  static NTX_INLINE Bytes quants(const uint8_t* block, GroupIndex<Bytes>) {
+    return Bytes::template nibbles<1>(block + 1).look_up(
+        {0x0f0e0d0cu, 0x18141210u, 0x090a0b0cu, 0x00040608u});
+  }
+  static NTX_INLINE float power(const uint8_t* block) { return bits_as<float>(uint32_t(block[0]) << 23) / 2; }
 };
 
 struct Q2_K : Quantized<256, 84, 2, 0> {
@@ -160,7 +175,7 @@ struct IQ4_XS : Quantized<256, 136, 8, 128> {
   static constexpr int kScaleZero = 32;
   template <class Bytes>
   static NTX_INLINE Bytes quants(const uint8_t* block, GroupIndex<Bytes> group) {
-    return Bytes::template nibbles<8>(block + 8 + 32 * group.pair + 16 * group.odd).iq4_levels();
+    return Bytes::template nibbles<8>(block + 8 + 32 * group.pair + 16 * group.odd).look_up(iq4_levels());
   }
   static NTX_INLINE uint32_t scales(const uint8_t* block, unsigned word) {
     const uint32_t low = load_u16(block + 4 + 2 * word), high = block[2 + word];
@@ -217,6 +232,7 @@ NTX_INLINE bool with_format(WeightType type, Visitor&& visit) {
     NTX_FORMAT(Q6_K);
     NTX_FORMAT(IQ4_NL);
     NTX_FORMAT(IQ4_XS);
+    NTX_FORMAT(MXFP4);
   }
 #undef NTX_FORMAT
   return false;

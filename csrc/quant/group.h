@@ -19,8 +19,12 @@ NTX_INLINE Group unpack_group(const uint8_t* row, unsigned pair, unsigned odd) {
   Group unpacked;
   unpacked.quants = F::template quants<WordBytes>(block, group);
 
-  const float d = half_to_float(load_u16(block + F::kD));
-  float dmin = 0;
+  float d, dmin = 0;
+  if constexpr (F::kPowerOfTwo) {
+    d = F::power(block);
+  } else {
+    d = half_to_float(load_u16(block + F::kD));
+  }
   if constexpr (F::kMinSign != 0) dmin = F::kMinSign * half_to_float(load_u16(block + F::kD + 2));
   NTX_UNROLL for (unsigned half = 0; half < 2; ++half) {
     unpacked.scale[half] = d;

@@ -19,6 +19,7 @@ enum class WeightType : int {
   IQ4_NL = 20,
   IQ4_XS = 23,
   BF16 = 30,
+  MXFP4 = 39,
 };
 
 }  // namespace ntx

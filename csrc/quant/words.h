@@ -39,7 +39,7 @@ NTX_INLINE Words<N> load_words(const uint8_t* from, unsigned shift = 0) {
   } else if constexpr (Align % 4 == 0) {
     NTX_UNROLL for (int i = 0; i < N; ++i) words.at[i] = reinterpret_cast<const uint32_t*>(from)[i];
   } else {
-    const uint32_t skew = reinterpret_cast<uintptr_t>(from) & 2;
+    const uint32_t skew = reinterpret_cast<uintptr_t>(from) & (Align == 1 ? 3 : 2);
     const uint32_t* aligned = reinterpret_cast<const uint32_t*>(from - skew);
     NTX_UNROLL for (int i = 0; i < N; ++i) words.at[i] =
         __funnelshift_r(aligned[i], aligned[i + 1], 8 * skew + shift);
@@ -54,9 +54,10 @@ NTX_INLINE Words<N> load_words(const uint8_t* from, unsigned shift = 0) {
 
 constexpr uint32_t kEveryByte = 0x01010101u;
 
-// The sixteen levels of IQ4_NL and IQ4_XS, each plus 128.
-constexpr uint32_t kIq4Levels0 = 0x3f2d1801u, kIq4Levels1 = 0x766a5d4fu;
-constexpr uint32_t kIq4Levels2 = 0xa6998d81u, kIq4Levels3 = 0xf1d9c5b5u;
+// Sixteen bytes that a nibble chooses from.
+struct Levels {
+  uint32_t first, second, third, fourth;
+};
 
 // Byte i of the result is byte (nibble i of `selector`) of the eight in `low` and `high`.
 NTX_INLINE uint32_t pick_bytes(uint32_t low, uint32_t high, uint32_t selector) {
@@ -116,11 +117,11 @@ struct WordBytes {
     return generate([&](int i) { return at[i] ^ 0x80808080u; });
   }
 
-  NTX_INLINE WordBytes iq4_levels() const {
+  NTX_INLINE WordBytes look_up(Levels levels) const {
     return generate([&](int i) {
       const uint32_t indices = pick_bytes(at[i] | at[i] >> 4, 0, 0x4420);
-      const uint32_t low = pick_bytes(kIq4Levels0, kIq4Levels1, indices & 0x7777);
-      const uint32_t high = pick_bytes(kIq4Levels2, kIq4Levels3, indices & 0x7777);
+      const uint32_t low = pick_bytes(levels.first, levels.second, indices & 0x7777);
+      const uint32_t high = pick_bytes(levels.third, levels.fourth, indices & 0x7777);
       return pick_bytes(low, high, 0x3210 | (indices & 0x8888) >> 1);
     });
   }

@@ -50,16 +50,11 @@ bool Streamer::copied(const Piece& piece) const {
   return copy_ring_ && (piece.pinned || !source_.writes_device_memory());
 }
 
-Error Streamer::stalled() const {
-  return Error("No weights arrived from the '" + source_.name() + "' source for " +
-               std::to_string(options_.timeout.count()) + " ms. Check the drive and the kernel log.");
-}
-
 void Streamer::stop() {
   if (copy_ring_) copy_ring_->stop();
   if (read_ring_) read_ring_->stop();
   for (const std::future<void>& worker : workers_) {
-    if (worker.wait_for(options_.timeout) != std::future_status::ready) throw stalled();
+    if (worker.wait_for(options_.timeout) != std::future_status::ready) throw options_.stalled(source_);
   }
   workers_.clear();
   copy_queue_->synchronize();
@@ -94,7 +89,7 @@ void Streamer::read_ahead(const std::vector<Piece>& pieces, const char* track) {
     for (;;) {
       turn = next_read_++;
       const Read read{pieces[turn % pieces.size()].range, read_ring_->claim(turn, nullptr)};
-      stumble(nullptr);
+      options_.stumble(nullptr);
       trace_.time(track, "read", read.range.bytes, nullptr, [&] { source_.read({&read, 1}); });
       read_ring_->publish(turn, nullptr);
     }
@@ -112,7 +107,7 @@ void Streamer::copy_ahead(const std::vector<Piece>& pieces) {
       uint8_t* slot = copy_ring_->claim(turn, copy_queue_.get());
       const uint8_t* from = piece.pinned;
       if (!from) from = read_ring_->acquire(*copy_queue_, Ring::Deadline::max()) + piece.range.skew();
-      stumble(copy_queue_.get());
+      options_.stumble(copy_queue_.get());
       trace_.time("link", "copy", piece.range.bytes, copy_queue_.get(),
                   [&] { copy_queue_->copy(slot, from, piece.range.bytes); });
       copy_ring_->publish(turn, copy_queue_.get());
@@ -128,8 +123,8 @@ const uint8_t* Streamer::acquire(Queue& queue) {
   const Piece& piece = round_[next_piece_];
   Ring& ring = copied(piece) ? *copy_ring_ : *read_ring_;
   const uint8_t* slot = ring.acquire(queue, std::chrono::steady_clock::now() + options_.timeout);
-  if (!slot) throw stalled();
-  stumble(&queue);
+  if (!slot) throw options_.stalled(source_);
+  options_.stumble(&queue);
   return copied(piece) ? slot : slot + piece.range.skew();
 }
 
@@ -138,12 +133,17 @@ void Streamer::release(Queue& queue) {
   next_piece_ = (next_piece_ + 1) % round_.size();
 }
 
+Error StreamOptions::stalled(const Source& source) const {
+  return Error("No weights arrived from the '" + source.name() + "' source for " +
+               std::to_string(timeout.count()) + " ms. Check the drive and the kernel log.");
+}
+
 // Delays only now and then, so that either side of a ring is sometimes far ahead of the other.
-void Streamer::stumble(Queue* queue) const {
-  if (options_.jitter.count() == 0) return;
+void StreamOptions::stumble(Queue* queue) const {
+  if (jitter.count() == 0) return;
   thread_local std::minstd_rand random{std::random_device{}()};
   if (random() % 4 != 0) return;
-  const std::chrono::microseconds pause{random() % options_.jitter.count()};
+  const std::chrono::microseconds pause{random() % jitter.count()};
   queue ? queue->delay(pause) : std::this_thread::sleep_for(pause);
 }
 

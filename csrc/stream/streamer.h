@@ -22,6 +22,9 @@ struct StreamOptions {
 
   // The most weights that fit a slot, wherever in a block they start.
   size_t piece_bytes() const { return slot_bytes - 2 * kBlock; }
+  // Applies the jitter to a queue or, without one, to this thread.
+  void stumble(Queue* queue) const;
+  Error stalled(const Source& source) const;
 };
 
 // Rows of a matrix that travel together.
@@ -52,8 +55,6 @@ class Streamer {
   void stop();
   void read_ahead(const std::vector<Piece>& pieces, const char* track);
   void copy_ahead(const std::vector<Piece>& pieces);
-  void stumble(Queue* queue) const;
-  Error stalled() const;
 
   Source& source_;
   Trace& trace_;

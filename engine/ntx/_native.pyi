@@ -45,6 +45,12 @@ class Dimensions:
     vocab_size: int
     norm_epsilon: float
     rope_split_halves: bool
+    attention_scale: float
+    embedding_scale: float
+    window: int
+    experts: int
+    active_experts: int
+    clamped_gate: bool
     context: int
     kv_pages: int
     spilled_pages: int
@@ -65,7 +71,22 @@ class MatrixLayout:
     ) -> None: ...
 
 # Its attributes are named like LayerSpec's, and hold indices of matrices and vectors.
-class LayerLayout: ...
+class LayerLayout:
+    windowed: bool
+
+class ExpertPool:
+    def __init__(self, layers: Sequence[int], device_slots: int, host_slots: int, /) -> None: ...
+
+class SharedRates:
+    def __init__(self, rows: int, cpu: float, link: float, /) -> None: ...
+
+class ExpertOptions:
+    pools: Sequence[ExpertPool]
+    transit_bytes: int
+    rates: Sequence[SharedRates]
+    predicted: int
+    usage: Sequence[float]
+    usage_rows: int
 
 class ModelLayout:
     dims: Dimensions
@@ -77,6 +98,7 @@ class ModelLayout:
     output: int
     output_norm: int
     stream: StreamOptions
+    experts: ExpertOptions
     helper_threads: int
     def add_vector(self, values: NDArray[np.float32]) -> int: ...
 
@@ -103,6 +125,9 @@ class Model:
     def likeliest(self, count: int, temperature: float, least: float) -> list[list[tuple[int, float]]]: ...
     def draw(self, draw: Draw) -> int: ...
     def logits(self, row: int) -> NDArray[np.float32]: ...
+    def expert_counts(self) -> tuple[int, ...]: ...
+    def expert_usage(self) -> tuple[int, list[float]]: ...
+    def routes(self) -> NDArray[np.int32]: ...
     def start_trace(self) -> None: ...
     def stop_trace(self) -> list[tuple[str, str, int, float, float]]: ...
     def copy_kv(self, moves: Sequence[tuple[int, int]]) -> None: ...

@@ -16,6 +16,7 @@
 #define __forceinline__ inline
 #define __grid_constant__
 #define __launch_bounds__(...)
+#define __grid_constant__
 #define CUDART_VERSION 13000
 
 struct dim3 {

@@ -16,7 +16,7 @@ from ntx.model.gguf_file import GgufFile
 from ntx.plan.options import RuntimeOptions
 from ntx.plan.placement import Split
 from ntx.plan.plan import Rings
-from ntx.plan.sharing import fixed_sharing
+from ntx.plan.sharing import Sharing, fixed_sharing
 from ntx.runtime.devices import open_device
 from ntx.runtime.passes import Row
 from ntx.runtime.runner import Runner
@@ -62,8 +62,13 @@ def load(
     cpu_share=0,
     jitter_us=0,
     source="auto",
+    experts=None,
+    rates=None,
 ):
-    """`tiers` are the shares of every matrix in A, B and C. Without `slots` a CPU has no copy ring."""
+    """`tiers` are the shares of every matrix in A, B and C. Without `slots` a CPU has no copy ring.
+
+    `experts` changes a mixture's ExpertPlan, and with `rates` the CPU helps.
+    """
     device, environment = selecting(backend)
     with mock.patch.dict(os.environ, environment):
         options = RuntimeOptions(device=device, ctx=ctx, threads=2, source=source, kv_type=kv_type)
@@ -74,15 +79,18 @@ def load(
         max_rows=rows,
         max_logit_rows=rows,
         spilled_tokens=spilled,
-        helper_threads=2 if cpu_share else 0,
+        helper_threads=2 if cpu_share or rates else 0,
     )
     changes = {"limits": limits}
+    if experts:
+        changes["experts"] = experts(setup.plan.experts)
     if tiers:
         changes["placement"] = {matrix: _split(matrix.rows, tiers) for matrix in setup.plan.placement}
         largest = max(matrix.nbytes for matrix in setup.plan.placement)
         changes["rings"] = Rings(max(40, largest // 3 // (4 * KIB) * 4) * KIB, slots, max(slots, 2))
     setup = dataclasses.replace(setup, plan=dataclasses.replace(setup.plan, **changes))
-    return Runner(setup, fixed_sharing(cpu_share), jitter=timedelta(microseconds=jitter_us))
+    sharing = Sharing({}, {1: rates}) if rates else fixed_sharing(cpu_share)
+    return Runner(setup, sharing, jitter=timedelta(microseconds=jitter_us))
 
 
 def _split(rows, tiers):

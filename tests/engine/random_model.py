@@ -21,7 +21,7 @@ _SCALES = {
     "Q6_K": (208, None),
     "IQ4_XS": (0, None),
 }
-TYPES = (*FLOAT_TYPES, *_SCALES)
+TYPES = (*FLOAT_TYPES, *_SCALES, "MXFP4")
 _EPSILON, _THETA = 1e-5, 10000.0
 
 
@@ -47,6 +47,9 @@ def random_matrix(random, type_name, rows, width):
         return stored, gguf.dequantize(stored, kind)
     weights, size = gguf.GGML_QUANT_SIZES[kind]
     blocks = random.integers(0, 256, (rows * width // weights, size), np.uint8)
+    if type_name == "MXFP4":
+        blocks[:, 0] = round(128 - np.log2(6 * width**0.5)) + random.integers(-1, 2, len(blocks))
+        return blocks.reshape(rows, -1), gguf.dequantize(blocks.reshape(rows, -1), kind)
     offset, ratio = _SCALES[type_name]
     scales = random.uniform(0.5, 1.5, (len(blocks), 1)) * random.choice([-1, 1], (len(blocks), 1))
     if ratio:

@@ -10,6 +10,7 @@ from ntx.model.gguf_file import GgufFile
 from tests.cli.process import ntx
 from tests.engine.backends import GPU, load, prefill_then_decode, worst_error
 from tests.support import llama_cpp as reference
+from tests.support.granite import granite_checkpoint, granite_converted
 from tests.support.texts import evaluation_file
 from tests.support.tiny_models import FAMILIES, VOCAB_SIZE
 
@@ -26,18 +27,27 @@ def test_architecture_matches_transformers(tiny_model, family, backend):
 
 
 def test_real_model_gives_transformers_greedy_tokens(smol_dir, smol_gguf):
+    assert_greedy_tokens_of_transformers(smol_dir, smol_gguf("f16"))
+
+
+@pytest.mark.full
+def test_real_mixture_gives_transformers_greedy_tokens():
+    assert_greedy_tokens_of_transformers(granite_checkpoint(), granite_converted("f16"))
+
+
+def assert_greedy_tokens_of_transformers(checkpoint, path):
     import torch
     import transformers
 
-    tokenizer = transformers.AutoTokenizer.from_pretrained(smol_dir)
-    model = transformers.AutoModelForCausalLM.from_pretrained(smol_dir, dtype=torch.float32)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(checkpoint)
+    model = transformers.AutoModelForCausalLM.from_pretrained(checkpoint, dtype=torch.float32)
     near_ties = 0
     for prompt in (
         "Why is the sky blue?",
         "Write a Python function that reverses a list.",
         "Summarise Hamlet.",
     ):
-        result = ntx("run", smol_gguf("f16"), "-p", prompt, "-n", 48, "--temp", 0, "--json")
+        result = ntx("run", path, "-p", prompt, "-n", 48, "--temp", 0, "--json")
         answer = json.loads(result.stdout)["tokens"]
         assert len(answer) > 16
         messages = [{"role": "user", "content": prompt}]
@@ -81,7 +91,18 @@ def test_perplexity_is_within_a_percent_of_llama_cpp(llama_cpp, smol_gguf, size,
         path = reference.quantize(llama_cpp, path, mix)
     tensors = GgufFile.open(path).tensors.values()
     assert sum(tensor.type_name == MIXES[mix] and tensor.rows > 1 for tensor in tensors) >= 48
+    assert_perplexity_of_llama_cpp(llama_cpp, path, mix)
 
+
+@pytest.mark.full
+@pytest.mark.parametrize("mix", ["Q8_0", "Q4_K_M", "MXFP4_MOE"])
+def test_mixtures_perplexity_is_within_a_percent_of_llama_cpp(llama_cpp, mix):
+    path = reference.quantize(llama_cpp, granite_converted("f16"), mix)
+    assert mix.startswith(GgufFile.open(path).tensors["blk.3.ffn_up_exps.weight"].type_name)
+    assert_perplexity_of_llama_cpp(llama_cpp, path, mix)
+
+
+def assert_perplexity_of_llama_cpp(llama_cpp, path, mix):
     result = ntx(
         "eval", path, "--text", evaluation_file(), "--chunks", reference.CHUNKS, "--json", timeout=None
     )

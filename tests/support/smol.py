@@ -9,11 +9,14 @@ import pytest
 from tests.support.cache import converted
 
 
-@functools.cache
 def smol_checkpoint(size="135M"):
+    return hub_checkpoint(f"HuggingFaceTB/SmolLM2-{size}-Instruct")
+
+
+@functools.cache
+def hub_checkpoint(repository):
     import huggingface_hub
 
-    repository = f"HuggingFaceTB/SmolLM2-{size}-Instruct"
     files = [
         "config.json",
         "generation_config.json",

@@ -34,6 +34,12 @@ _LLAMA3_ROPE = {
 _YARN_ROPE = {"rope_type": "yarn", "rope_theta": 1e6, "factor": 4.0, "original_max_position_embeddings": 512}
 _LINEAR_ROPE = {"rope_type": "linear", "rope_theta": 10000.0, "factor": 4.0}
 _MILLION_ROPE = {"rope_type": "default", "rope_theta": 1e6}
+_GRANITE_SCALES = {
+    "attention_multiplier": 0.08,
+    "embedding_multiplier": 3.0,
+    "residual_multiplier": 0.4,
+    "logits_scaling": 1.5,
+}
 
 # name: model type, tokenizer, stored dtype, and what differs from _COMMON
 FAMILIES = {
@@ -60,6 +66,49 @@ FAMILIES = {
     "qwen2": ("qwen2", "qwen2", "bfloat16", {"rope_parameters": _MILLION_ROPE, "tie_word_embeddings": True}),
     "qwen3": ("qwen3", "qwen2", "bfloat16", {"rope_parameters": _MILLION_ROPE, "head_dim": 128}),
     "qwen3-yarn": ("qwen3", "qwen2", "bfloat16", {"rope_parameters": _YARN_ROPE, "head_dim": 64}),
+    "mixtral": (
+        "mixtral",
+        "spm",
+        "bfloat16",
+        {"num_local_experts": 8, "num_experts_per_tok": 2, "intermediate_size": 256},
+    ),
+    "qwen3-moe": (
+        "qwen3_moe",
+        "qwen2",
+        "bfloat16",
+        {
+            "num_experts": 12,
+            "num_experts_per_tok": 4,
+            "moe_intermediate_size": 128,
+            "norm_topk_prob": True,
+            "head_dim": 64,
+        },
+    ),
+    "granite-moe": (
+        "granitemoe",
+        "llama3",
+        "bfloat16",
+        {
+            "num_local_experts": 6,
+            "num_experts_per_tok": 3,
+            "intermediate_size": 128,
+            "tie_word_embeddings": True,
+            **_GRANITE_SCALES,
+        },
+    ),
+    "gpt-oss": (
+        "gpt_oss",
+        "llama3",
+        "bfloat16",
+        {
+            "num_local_experts": 6,
+            "num_experts_per_tok": 3,
+            "intermediate_size": 160,
+            "head_dim": 64,
+            "sliding_window": 24,
+            "rope_parameters": _YARN_ROPE | {"truncate": False},
+        },
+    ),
 }
 
 _TEMPLATES = {
@@ -131,11 +180,15 @@ def _build(family, folder):
     random = torch.Generator().manual_seed(0)
     for name, weight in model.named_parameters():
         noise = torch.randn(weight.shape, generator=random)
-        if weight.ndim == 1:
+        if "sinks" in name:
+            value = 2 + noise
+        elif "gate_up_proj_bias" in name:
+            value = noise + 7 * (noise.abs() > 2) * noise.sign()  # a few reach gpt-oss's limit
+        elif weight.ndim == 1 or "bias" in name:
             value = 0.3 * noise + ("norm" in name)
         else:
             gain = 2 if "embed" in name or "lm_head" in name else 1.3
-            value = noise * gain / weight.shape[1] ** 0.5
+            value = noise * gain / weight.shape[1 if model_type == "gpt_oss" else -1] ** 0.5
         weight.data.copy_(value.bfloat16().half().bfloat16())  # exact in both
     model.to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size="8MB")
 

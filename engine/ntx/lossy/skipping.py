@@ -19,6 +19,9 @@ def layers_above(similarities: Sequence[float], threshold: float) -> tuple[int, 
 
 def without_layers(spec: ModelSpec, skipped: Sequence[int]) -> ModelSpec:
     """Nothing further on knows of them, so they are never read and have no memory or KV cache."""
+    kept = [index for index in range(len(spec.layers)) if index not in skipped]
     return replace(
-        spec, layers=tuple(layer for index, layer in enumerate(spec.layers) if index not in skipped)
+        spec,
+        layers=tuple(spec.layers[index] for index in kept),
+        windowed_layers=tuple(at for at, index in enumerate(kept) if index in spec.windowed_layers),
     )

@@ -11,9 +11,11 @@ from typing import BinaryIO
 from ntx.errors import UsageError
 from ntx.measure.forecast import forecast
 from ntx.measure.memory import peak_ram
+from ntx.measure.routing import Routing, summarise
 from ntx.measure.sequence import feed
 from ntx.measure.timeline import write_timeline
 from ntx.plan.host import Rates
+from ntx.plan.speed import roofline
 from ntx.runtime import nvml
 from ntx.runtime.rates import measure_drive
 from ntx.runtime.runner import Runner
@@ -41,6 +43,7 @@ class Benchmark:
     load_fraction: float  # of the drive's rate
     peak_ram: int
     peak_vram: int | None
+    experts: Routing | None = None
 
 
 def run_benchmark(
@@ -68,15 +71,22 @@ def run_benchmark(
         while sum(prefills) < _PREFILL_SECONDS and len(prefills) < _PREFILL_REPEATS:
             prefills.append(_seconds(feed, runner, tokens[:prompt_tokens], 0))
         positions = range(depth, depth + _WARM_UP_TOKENS + decode_tokens)
-        steps = [_seconds(feed, runner, [tokens[at]], at) for at in positions]
+        steps, routing = _decode(runner, tokens, positions)
         # Nothing is freed while a model is loaded, so VRAM is at its peak now.
         ram, vram = peak_ram(), nvml.used_by_process() if plan.host.gpu else None
         if timeline:
             steps_traced = [(tokens[:depth], 0), *(([tokens[at]], at) for at in positions[:_TRACED_TOKENS])]
             write_timeline(timeline, runner.trace(lambda: [feed(runner, *step) for step in steps_traced]))
 
-    decode_tok_s = 1 / statistics.median(steps[_WARM_UP_TOKENS:])
+    # A mixture's tokens differ in what they cost, so all of them count.
+    decode_tok_s = 1 / (statistics.mean(steps) if routing else statistics.median(steps))
     best = expected.roofline
+    if routing and plan.experts:
+        routed = sum(plan.experts.token_bytes.values())
+        found = {
+            tier: size + round(routed * routing.hit_rates[tier]) for tier, size in plan.fixed_bytes.items()
+        }
+        best = roofline(plan, expected.rates, found)
     return Benchmark(
         prefill_tok_s=prompt_tokens / statistics.median(prefills),
         decode_tok_s=decode_tok_s,
@@ -90,7 +100,23 @@ def run_benchmark(
         load_fraction=(plan.tier_bytes["A"] + plan.tier_bytes["B"]) / load_seconds / drive_rate,
         peak_ram=ram,
         peak_vram=vram,
+        experts=routing,
     )
+
+
+def _decode(runner: Runner, tokens: list[int], positions: range) -> tuple[list[float], Routing | None]:
+    """The seconds of each token after the warm-up."""
+    prompt = runner.routes() if runner.expert_counts else None
+    for at in positions[:_WARM_UP_TOKENS]:
+        feed(runner, [tokens[at]], at)
+    before, steps, routes = runner.expert_counts, [], []
+    for at in positions[_WARM_UP_TOKENS:]:
+        steps.append(_seconds(feed, runner, [tokens[at]], at))
+        if before:
+            routes.append(runner.routes())
+    if prompt is None or not before or not runner.expert_counts:
+        return steps, None
+    return steps, summarise(runner.expert_counts.since(before), runner.spec.experts, prompt, routes)
 
 
 def _seconds(action: Callable[..., object], *arguments: object) -> float:

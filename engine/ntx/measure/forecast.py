@@ -33,7 +33,7 @@ def forecast(setup: Setup, probe_seconds: float) -> Forecast:
     rates = measure_rates(setup, probe_seconds)
     sharing = choose_sharing(setup)
     share = sharing.share(1)
-    single = measure_contention(setup, [1])[1] if share or not plan.host.gpu else None
+    single = measure_contention(setup, [1])[1] if share or not plan.host.gpu else sharing.rates.get(1)
     return Forecast(rates, sharing, predict(plan, rates, single, share), roofline(plan, rates))
 
 
@@ -47,10 +47,14 @@ def imagine(gguf: GgufFile, options: RuntimeOptions, machine: Machine) -> tuple[
     if plan.limits.helper_threads:
         sharing = (
             balanced_sharing(plan, {1: single})
-            if options.cpu_share is None
+            if options.cpu_share is None or plan.experts
             else fixed_sharing(options.cpu_share)
         )
     rates = machine.rates
+    helps = not (plan.experts and plan.host.gpu) or sharing.rates
     return plan, Forecast(
-        rates, sharing, predict(plan, rates, single, sharing.share(1)), roofline(plan, rates)
+        rates,
+        sharing,
+        predict(plan, rates, single if helps else None, sharing.share(1)),
+        roofline(plan, rates),
     )

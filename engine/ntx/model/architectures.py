@@ -8,10 +8,11 @@ from ntx.errors import ModelError
 from ntx.model.gguf_file import GgufFile
 from ntx.model.metadata import Metadata, StringArray, damaged
 from ntx.model.rope import FREQUENCY_DIVISORS, read_rope
-from ntx.model.spec import LayerSpec, ModelSpec, TensorInfo
+from ntx.model.spec import LayerSpec, ModelSpec, Scales, TensorInfo
 from ntx.model.tensor_types import SUPPORTED_TYPES
 
 MAX_HEAD_SIZE = 1024
+MAX_EXPERTS = 1024
 
 
 @dataclass(frozen=True)
@@ -22,15 +23,33 @@ class Architecture:
     # Optional roles of LayerSpec that this architecture must have, and those that it may have.
     required: tuple[str, ...] = ()
     allowed: tuple[str, ...] = ()
+    kinds: tuple[str, ...] = ("dense",)  # or "mixture"
+    has_scales: bool = False
 
 
 _QKV_BIASES = ("query_bias", "key_bias", "value_bias")
+_BIASES = (*_QKV_BIASES, "output_bias")
+_HEAD_NORMS = ("query_norm", "key_norm")
+_MIXTURE = ("mixture",)
+# It also clamps its gate, gives every other layer a sliding window, and does not round YaRN's ramp.
+GPT_OSS = Architecture(
+    "gpt-oss",
+    ("gpt_oss",),
+    True,
+    required=(*_BIASES, "sinks", "router_bias", "gate_bias", "up_bias", "down_bias"),
+    kinds=_MIXTURE,
+)
 ARCHITECTURES = {
     entry.name: entry
     for entry in (
-        Architecture("llama", ("llama", "mistral"), False, allowed=(*_QKV_BIASES, "output_bias")),
+        Architecture(
+            "llama", ("llama", "mistral", "mixtral"), False, allowed=_BIASES, kinds=("dense", "mixture")
+        ),
         Architecture("qwen2", ("qwen2",), True, allowed=_QKV_BIASES),
-        Architecture("qwen3", ("qwen3",), True, required=("query_norm", "key_norm"), allowed=_QKV_BIASES),
+        Architecture("qwen3", ("qwen3",), True, required=_HEAD_NORMS, allowed=_QKV_BIASES),
+        Architecture("qwen3moe", ("qwen3_moe",), True, required=_HEAD_NORMS, kinds=_MIXTURE),
+        Architecture("granitemoe", ("granitemoe",), False, allowed=_BIASES, kinds=_MIXTURE, has_scales=True),
+        GPT_OSS,
     )
 }
 
@@ -44,6 +63,8 @@ class Dimensions:
     kv_heads: int
     head_size: int
     vocab_size: int
+    experts: int = 0
+    active_experts: int = 0
 
     @property
     def query_width(self) -> int:
@@ -82,14 +103,26 @@ _OPTIONAL_LAYER_ROLES = {
     "output_bias": _Role("attn_output.bias", "self_attn.o_proj.bias", ("width",)),
     "query_norm": _Role("attn_q_norm.weight", "self_attn.q_norm.weight", ("head_size",)),
     "key_norm": _Role("attn_k_norm.weight", "self_attn.k_norm.weight", ("head_size",)),
+    "sinks": _Role("attn_sinks.weight", "self_attn.sinks", ("heads",)),
+    "router_bias": _Role("ffn_gate_inp.bias", "mlp.router.bias", ("experts",)),
+    "gate_bias": _Role("ffn_gate_exps.bias", "", ("ffn_width", "experts")),
+    "up_bias": _Role("ffn_up_exps.bias", "", ("ffn_width", "experts")),
+    "down_bias": _Role("ffn_down_exps.bias", "", ("width", "experts")),
+}
+# Each family's checkpoints store these in a way of their own; see checkpoint_experts.py.
+_MIXTURE_ROLES = {
+    "router": _Role("ffn_gate_inp.weight", "", ("width", "experts")),
+    "gate": _Role("ffn_gate_exps.weight", "", ("width", "ffn_width", "experts")),
+    "up": _Role("ffn_up_exps.weight", "", ("width", "ffn_width", "experts")),
+    "down": _Role("ffn_down_exps.weight", "", ("ffn_width", "width", "experts")),
 }
 
 # Keys that change the forward pass in ways a ModelSpec cannot say, with the value that changes nothing.
 _UNSUPPORTED_FEATURES = {
-    "expert_count": (0, "a mixture of experts"),
+    "expert_weights_scale": (0, "a factor on its experts' weights"),
+    "expert_shared_feed_forward_length": (0, "shared experts"),
     "attention.causal": (True, "attention that is not causal, as in embedding models"),
     "pooling_type": (0, "pooling, as in embedding models"),
-    "attention.scale": (0, "its own attention scale"),
     "attention.max_alibi_bias": (0, "ALiBi"),
     "attention.clamp_kqv": (0, "clamped attention inputs"),
     "attn_logit_softcapping": (0, "capped attention scores"),
@@ -107,6 +140,11 @@ class TensorSlot:
     checkpoint_name: str
     shape: tuple[int, ...]
     required: bool
+
+    @property
+    def is_matrix(self) -> bool:
+        """Whether it may be quantised. All else is held as floats."""
+        return len(self.shape) > 1 and self.role != "router" and not self.role.endswith("_bias")
 
 
 def tensor_slots(architecture: Architecture, dimensions: Dimensions) -> Iterator[TensorSlot]:
@@ -126,9 +164,12 @@ def tensor_slots(architecture: Architecture, dimensions: Dimensions) -> Iterator
             required,
         )
 
+    roles = _LAYER_ROLES | (_MIXTURE_ROLES if dimensions.experts else {})
+    if architecture is GPT_OSS:
+        roles["ffn_norm"] = roles["ffn_norm"]._replace(gguf_name="post_attention_norm.weight")
     yield slot("embedding", _EMBEDDING, None, True)
     for layer in range(dimensions.layers):
-        for name, role in _LAYER_ROLES.items():
+        for name, role in roles.items():
             yield slot(name, role, layer, True)
         for name in architecture.required + architecture.allowed:
             yield slot(name, _OPTIONAL_LAYER_ROLES[name], layer, name in architecture.required)
@@ -155,10 +196,17 @@ def find_architecture(gguf: GgufFile) -> Architecture:
             f"{path} has the architecture {name!r:.60}, which ntx cannot run. "
             f"Use a model of one of these: {', '.join(ARCHITECTURES)}."
         )
-    for key, (neutral, feature) in _UNSUPPORTED_FEATURES.items():
+    unsupported = dict(_UNSUPPORTED_FEATURES)
+    if ARCHITECTURES[name].has_scales:
+        unsupported["rope.scaling.finetuned"] = (True, "attention without RoPE")
+    else:
+        unsupported["attention.scale"] = (0, "its own attention scale")
+    if "mixture" not in ARCHITECTURES[name].kinds:
+        unsupported["expert_count"] = (0, f"a mixture of experts in the {name} architecture")
+    for key, (neutral, feature) in unsupported.items():
         if metadata.get(f"{name}.{key}", neutral) != neutral:
             raise ModelError(
-                f"{path} uses {feature}, which ntx cannot run. Use a dense text-generation model."
+                f"{path} uses {feature}, which ntx cannot run. Use another text-generation model."
             )
     return ARCHITECTURES[name]
 
@@ -179,11 +227,17 @@ def read_dimensions(gguf: GgufFile, architecture: Architecture) -> Dimensions:
         )
     tokens, embedding = metadata.get("tokenizer.ggml.tokens"), gguf.tensors.get(_EMBEDDING.gguf_name)
     vocab_size = len(tokens) if isinstance(tokens, StringArray) else embedding.rows if embedding else 0
-    layers, ffn_width = (
-        metadata.count(f"{prefix}.block_count"),
-        metadata.count(f"{prefix}.feed_forward_length"),
+    layers, ffn_key = metadata.count(f"{prefix}.block_count"), f"{prefix}.feed_forward_length"
+    experts = active = 0
+    if "dense" not in architecture.kinds or metadata.get(f"{prefix}.expert_count"):
+        experts, active = (metadata.count(f"{prefix}.{key}") for key in ("expert_count", "expert_used_count"))
+        if not active <= experts <= MAX_EXPERTS:
+            raise damaged(path, f"it uses {active} of {experts} experts, where ntx takes up to {MAX_EXPERTS}")
+        if metadata.get(f"{prefix}.expert_feed_forward_length"):
+            ffn_key = f"{prefix}.expert_feed_forward_length"
+    return Dimensions(
+        layers, width, metadata.count(ffn_key), heads, kv_heads, head_size, vocab_size, experts, active
     )
-    return Dimensions(layers, width, ffn_width, heads, kv_heads, head_size, vocab_size)
 
 
 def match_tensors(
@@ -222,7 +276,12 @@ def describe(gguf: GgufFile) -> ModelSpec:
                 f"cannot run. Use a quantisation made of {', '.join(SUPPORTED_TYPES)}."
             )
         (outside_layers if slot.layer is None else layers.setdefault(slot.layer, {}))[slot.role] = tensor
-    frequencies, magnitude = read_rope(gguf, architecture.name, dimensions.head_size)
+    frequencies, magnitude = read_rope(
+        gguf, architecture.name, dimensions.head_size, whole_ramp=architecture is not GPT_OSS
+    )
+    window = (
+        gguf.metadata.count(f"{architecture.name}.attention.sliding_window") if architecture is GPT_OSS else 0
+    )
     return ModelSpec(
         name=gguf.metadata.text("general.name", "") or gguf.paths[0].stem,
         architecture=architecture.name,
@@ -233,7 +292,7 @@ def describe(gguf: GgufFile) -> ModelSpec:
         kv_heads=dimensions.kv_heads,
         head_size=dimensions.head_size,
         vocab_size=dimensions.vocab_size,
-        trained_context=_usable_context(gguf.metadata, architecture.name),
+        trained_context=_usable_context(gguf.metadata, architecture),
         norm_epsilon=gguf.metadata.positive(f"{architecture.name}.attention.layer_norm_rms_epsilon"),
         rope_frequencies=frequencies,
         rope_magnitude=magnitude,
@@ -242,11 +301,30 @@ def describe(gguf: GgufFile) -> ModelSpec:
         layers=tuple(LayerSpec(**roles) for roles in layers.values()),
         output_norm=outside_layers["output_norm"],
         output=outside_layers.get("output", outside_layers["embedding"]),
+        experts=dimensions.experts,
+        active_experts=dimensions.active_experts,
+        clamped_gate=architecture is GPT_OSS,
+        window=window,
+        windowed_layers=tuple(range(0, dimensions.layers, 2)) if window else (),
+        scales=_read_scales(gguf.metadata, architecture.name) if architecture.has_scales else Scales(),
     )
 
 
-def _usable_context(metadata: Metadata, prefix: str) -> int:
-    """Up to the size of a sliding window, attention with it and without it are the same."""
-    context = metadata.count(f"{prefix}.context_length")
-    window_key = f"{prefix}.attention.sliding_window"
-    return min(context, metadata.count(window_key)) if metadata.get(window_key) else context
+def _read_scales(metadata: Metadata, prefix: str) -> Scales:
+    def stated(key: str) -> float | None:
+        return metadata.positive(f"{prefix}.{key}") if metadata.get(f"{prefix}.{key}") else None
+
+    return Scales(
+        stated("embedding_scale") or 1.0,
+        stated("attention.scale"),
+        stated("residual_scale") or 1.0,
+        stated("logit_scale") or 1.0,
+    )
+
+
+def _usable_context(metadata: Metadata, architecture: Architecture) -> int:
+    """Mistral's window is not applied: up to its size, attention with it and without it are the same."""
+    context = metadata.count(f"{architecture.name}.context_length")
+    window_key = f"{architecture.name}.attention.sliding_window"
+    ignored = architecture is not GPT_OSS and metadata.get(window_key)
+    return min(context, metadata.count(window_key)) if ignored else context

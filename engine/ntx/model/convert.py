@@ -1,6 +1,7 @@
 """Safetensors or GGUF to GGUF, a few rows at a time."""
 
 import functools
+import math
 import os
 import sys
 from array import array
@@ -23,6 +24,7 @@ from ntx.model.architectures import (
     tensor_slots,
 )
 from ntx.model.checkpoint_config import read_config
+from ntx.model.checkpoint_experts import EXPERT_ROLES, gather
 from ntx.model.checkpoint_files import weight_files
 from ntx.model.checkpoint_vocabulary import vocabulary_keys
 from ntx.model.gguf_file import GgufFile
@@ -95,7 +97,7 @@ def convert(source: str | Path, out: str | Path, quant: str, *, name: str | None
 def _encode_pieces(
     source: Path, slot: TensorSlot, tensor: _SourceTensor, target: TensorType, head_size: int
 ) -> Iterator[Bytes]:
-    rows = slot.shape[1] if len(slot.shape) > 1 else 1
+    rows = math.prod(slot.shape[1:])
     step = max(_PIECE_WEIGHTS // slot.shape[0] // head_size, 1) * head_size  # whole heads, to be reordered
     threads = len(os.sched_getaffinity(0))
     for start in range(0, rows, step):
@@ -153,21 +155,32 @@ def _open_checkpoint(folder: Path, name: str) -> _Source:
         raise ModelError(
             f"{folder} has no .safetensors files. Download them; ntx does not read pickled weights."
         )
-    unclaimed = {name: stored for path in paths for name, stored in list_tensors(path).items()}
+    found = {name: stored for path in paths for name, stored in list_tensors(path).items()}
+    unclaimed = dict.fromkeys(found)
+
+    def claim(prefix: str, name: str, shape: tuple[int, ...]) -> StoredTensor:
+        stored = found.get(prefix + name)
+        if stored is None:
+            raise damaged(folder, f"tensor {prefix}{name} is missing")
+        unclaimed.pop(stored.name, None)
+        stored.check_readable()
+        if stored.shape != shape:
+            raise damaged(stored.path, f"tensor {stored.name} has the shape {stored.shape}, not {shape}")
+        return stored
+
     tensors = {}
     for slot in tensor_slots(config.architecture, config.dimensions):
-        stored = unclaimed.pop(slot.checkpoint_name, None)
         if slot.role == "output" and config.tied:
+            unclaimed.pop(slot.checkpoint_name, None)
             continue
-        if stored is None:
-            if slot.required or slot.role == "output":
-                raise damaged(folder, f"tensor {slot.checkpoint_name} is missing")
+        if config.dimensions.experts and slot.role in EXPERT_ROLES:
+            in_layer = functools.partial(claim, f"model.layers.{slot.layer}.")
+            gathered = gather(config.architecture.name, slot, config.dimensions, in_layer)
+            tensors[slot] = _SourceTensor(gathered.dtype, gathered.read_rows)
             continue
-        stored.check_readable()
-        if stored.shape != slot.shape[::-1]:
-            raise damaged(
-                stored.path, f"tensor {stored.name} has the shape {stored.shape}, not {slot.shape[::-1]}"
-            )
+        if not (slot.required or slot.role == "output" or slot.checkpoint_name in found):
+            continue
+        stored = claim("", slot.checkpoint_name, slot.shape[::-1])
         read: Callable[[range], Floats] = stored.read_rows
         if slot.role in _ROTATED_ROLES and not config.architecture.rope_split_halves:
             read = functools.partial(_read_interleaved, stored, config.dimensions.head_size)

@@ -56,6 +56,12 @@ def model_keys(
         "attention.layer_norm_rms_epsilon": norm_epsilon,
         "rope.dimension_count": dimensions.head_size,
     }
+    if dimensions.experts:
+        hyperparameters |= {
+            "expert_count": dimensions.experts,
+            "expert_used_count": dimensions.active_experts,
+            "expert_feed_forward_length": dimensions.ffn_width,
+        }
     general = {"general.architecture": architecture.name, "general.type": "model", "general.name": name}
     return {**general, **{f"{architecture.name}.{key}": value for key, value in hyperparameters.items()}}
 

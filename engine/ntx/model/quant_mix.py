@@ -34,11 +34,15 @@ def find_mix(quant: str) -> QuantMix:
 
 
 def choose_type(mix: QuantMix, slot: TensorSlot, dimensions: Dimensions, *, tied: bool) -> TensorType:
-    if len(slot.shape) == 1:
+    if not slot.is_matrix:
         return SUPPORTED_TYPES["F32"]
     name = mix.main
     if slot.role == "output" or (tied and slot.role == "embedding"):
         name = mix.output
+    elif dimensions.experts == 8 and slot.role in ("key", "value") and name != "F16":
+        name = "Q8_0"  # beside Mixtral's experts, these weigh next to nothing
+    elif dimensions.experts == 8 and slot.role == "attention_output" and name == "Q4_K":
+        name = "Q5_K"
     elif slot.role in ("value", "down") and _is_sensitive(slot.layer or 0, dimensions.layers):
         name = mix.sensitive
     elif slot.role == "value" and name == "Q4_K" and _is_70b(dimensions):

@@ -26,8 +26,13 @@ def llama3_divisors(
     return divisors
 
 
-def read_rope(gguf: GgufFile, architecture: str, head_size: int) -> tuple[tuple[float, ...], float]:
-    """The frequency of each rotated pair, and the factor on cos and sin."""
+def read_rope(
+    gguf: GgufFile, architecture: str, head_size: int, *, whole_ramp: bool = True
+) -> tuple[tuple[float, ...], float]:
+    """The frequency of each rotated pair, and the factor on cos and sin.
+
+    With `whole_ramp`, YaRN's blend begins and ends on whole pairs.
+    """
     metadata, prefix = gguf.metadata, f"{architecture}.rope"
     dimensions = metadata.count(f"{prefix}.dimension_count", head_size)
     base = metadata.positive(f"{prefix}.freq_base", 10000.0)
@@ -61,10 +66,11 @@ def read_rope(gguf: GgufFile, architecture: str, head_size: int) -> tuple[tuple[
     def pair_making(turns: float) -> float:
         return dimensions / 2 * math.log(original_context / (turns * math.tau), base)
 
-    first = max(math.floor(pair_making(metadata.positive(f"{prefix}.scaling.yarn_beta_fast", 32.0))), 0)
-    last = min(
-        math.ceil(pair_making(metadata.positive(f"{prefix}.scaling.yarn_beta_slow", 1.0))), dimensions - 1
-    )
+    first = pair_making(metadata.positive(f"{prefix}.scaling.yarn_beta_fast", 32.0))
+    last = pair_making(metadata.positive(f"{prefix}.scaling.yarn_beta_slow", 1.0))
+    if whole_ramp:
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, dimensions - 1)
     slowed = [_clamp((pair - first) / max(last - first, 1e-3)) for pair in range(len(frequencies))]
     scaled = (
         frequency * (1 - share + share / factor) for frequency, share in zip(frequencies, slowed, strict=True)

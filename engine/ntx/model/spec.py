@@ -1,5 +1,6 @@
 """What the planner and the native engine need to know of a model, whatever file it came from."""
 
+import math
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -20,7 +21,8 @@ class TensorInfo:
 
     @property
     def rows(self) -> int:
-        return self.shape[1] if len(self.shape) > 1 else 1
+        """Of all experts in turn, where it has several."""
+        return math.prod(self.shape[1:])
 
     @property
     def row_bytes(self) -> int:
@@ -44,11 +46,28 @@ class LayerSpec:
     output_bias: TensorInfo | None = None
     query_norm: TensorInfo | None = None
     key_norm: TensorInfo | None = None
+    sinks: TensorInfo | None = None
+    # With a router, gate, up and down have a matrix for each expert.
+    router: TensorInfo | None = None
+    router_bias: TensorInfo | None = None
+    gate_bias: TensorInfo | None = None
+    up_bias: TensorInfo | None = None
+    down_bias: TensorInfo | None = None
+
+
+@dataclass(frozen=True)
+class Scales:
+    """Granite's factors."""
+
+    embedding: float = 1.0
+    attention: float | None = None  # None: one over the root of the head size
+    residual: float = 1.0  # on what each layer adds
+    logit_divisor: float = 1.0
 
 
 @dataclass(frozen=True)
 class ModelSpec:
-    """A dense transformer whose tensors have been checked against its hyperparameters."""
+    """A transformer whose tensors have been checked against its hyperparameters."""
 
     name: str
     architecture: str
@@ -69,3 +88,9 @@ class ModelSpec:
     layers: tuple[LayerSpec, ...]
     output_norm: TensorInfo
     output: TensorInfo  # the same tensor as `embedding` when they are tied
+    experts: int = 0  # in each layer of a mixture; `ffn_width` is then one expert's
+    active_experts: int = 0
+    clamped_gate: bool = False
+    window: int = 0
+    windowed_layers: tuple[int, ...] = ()
+    scales: Scales = Scales()

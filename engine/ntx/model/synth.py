@@ -26,7 +26,10 @@ PRESETS = {
     "llama-1b": Dimensions(16, 2048, 8192, 32, 8, 64, 128256),
     "llama-8b": Dimensions(32, 4096, 14336, 32, 8, 128, 128256),
     "llama-70b": Dimensions(80, 8192, 28672, 64, 8, 128, 128256),
+    "mixtral-8x7b": Dimensions(32, 4096, 14336, 32, 8, 128, 32000, 8, 2),
+    "qwen3-30b-a3b": Dimensions(48, 2048, 768, 32, 4, 128, 151936, 128, 8),
 }
+_NOT_LLAMA = {"qwen3-30b-a3b": "qwen3moe"}
 
 _RUN_WEIGHTS = 256
 _POOL_RUNS = 8192
@@ -48,21 +51,25 @@ _CHAT_TEMPLATE = (
 def synthesize(preset: str, out: str | Path, quant: str) -> None:
     if preset.lower() not in PRESETS:
         raise UsageError(f"There is no preset {preset!r}. Choose one of {', '.join(PRESETS)}.")
-    write_random_model(f"synthetic-{preset.lower()}", PRESETS[preset.lower()], Path(out), quant)
+    preset = preset.lower()
+    write_random_model(
+        f"synthetic-{preset}", PRESETS[preset], Path(out), quant, _NOT_LLAMA.get(preset, "llama")
+    )
 
 
-def write_random_model(name: str, dimensions: Dimensions, out: Path, quant: str) -> None:
-    """A Llama 3 of any size whose widths are multiples of 256. The same arguments give the same file."""
-    architecture = ARCHITECTURES["llama"]
-    keys = model_keys(name, architecture, dimensions, context=131072, norm_epsilon=1e-5)
-    keys |= {"llama.rope.freq_base": 500000.0} | _vocabulary_keys(dimensions.vocab_size)
-    write_gguf(out, keys, random_tensors(dimensions, quant), find_mix(quant))
+def write_random_model(
+    name: str, dimensions: Dimensions, out: Path, quant: str, architecture: str = "llama"
+) -> None:
+    """A model of any size whose widths are multiples of 256. The same arguments give the same file."""
+    keys = model_keys(name, ARCHITECTURES[architecture], dimensions, context=131072, norm_epsilon=1e-5)
+    keys |= {f"{architecture}.rope.freq_base": 500000.0} | _vocabulary_keys(dimensions.vocab_size)
+    write_gguf(out, keys, random_tensors(dimensions, quant, architecture), find_mix(quant))
 
 
-def random_tensors(dimensions: Dimensions, quant: str) -> list[OutputTensor]:
+def random_tensors(dimensions: Dimensions, quant: str, architecture: str = "llama") -> list[OutputTensor]:
     mix, random = find_mix(quant), np.random.default_rng(0)
     tensors = []
-    for slot in tensor_slots(ARCHITECTURES["llama"], dimensions):
+    for slot in tensor_slots(ARCHITECTURES[architecture], dimensions):
         if slot.required or slot.role == "output":
             target = choose_type(mix, slot, dimensions, tied=False)
             tensors.append(
@@ -75,6 +82,12 @@ def _random_pieces(slot: TensorSlot, target: TensorType, random: np.random.Gener
     """Draws each run of weights from a small encoded pool: rows all differ, at the speed of a copy."""
     if len(slot.shape) == 1:
         yield np.ones(slot.shape, np.float32).view(np.uint8)
+        return
+    if slot.role == "router":
+        logit_weights = random.standard_normal(math.prod(slot.shape), np.float32) * np.float32(
+            slot.shape[0] ** -0.5
+        )
+        yield logit_weights.view(np.uint8)
         return
     # With this spread a matrix keeps the size of its input, so the residual grows like the root of the depth.
     pool = _encoded_runs(target.name, 1.0 if slot.role == "embedding" else slot.shape[0] ** -0.5)

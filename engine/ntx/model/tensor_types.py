@@ -32,6 +32,7 @@ SUPPORTED_TYPES = {
         TensorType("Q6_K", 14, 256, 210),
         TensorType("IQ4_NL", 20, 32, 18),
         TensorType("IQ4_XS", 23, 256, 136),
+        TensorType("MXFP4", 39, 32, 17),
     )
 }
 _BY_ID = {entry.id: entry for entry in SUPPORTED_TYPES.values()}

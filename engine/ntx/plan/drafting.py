@@ -1,6 +1,6 @@
 """What drafting asks of a plan."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from ntx.plan.options import RuntimeOptions
 from ntx.plan.placement import layer_matrices
@@ -23,6 +23,16 @@ def tree_size(options: RuntimeOptions, on_gpu: bool) -> int:
 def nodes_per_step(size: int) -> int:
     """A step expands this many nodes at once, which leaves a tree about sixteen steps to get deep."""
     return max(min(size // 4, 4), min(size // 16, _WIDEST_STEP), 1)
+
+
+def pass_work(plan: Plan) -> Callable[[int], float]:
+    """The bytes that a pass of so many rows takes from its slowest tier: more rows touch more experts."""
+    experts = plan.experts
+    if not experts:
+        return lambda _: 1.0
+    slowest = max(tier for tier, size in plan.pass_bytes.items() if size)
+    fixed, routed = plan.fixed_bytes[slowest], experts.token_bytes[slowest]
+    return lambda rows: fixed + routed * experts.touched(rows)
 
 
 def self_draft_layers(plan: Plan, by_importance: Sequence[int]) -> tuple[int, ...]:

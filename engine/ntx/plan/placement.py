@@ -33,7 +33,12 @@ def attention_matrices(spec: ModelSpec) -> list[TensorInfo]:
 
 
 def ffn_matrices(spec: ModelSpec) -> list[TensorInfo]:
-    return [m for at in spec.layers for m in (at.gate, at.up, at.down)]
+    """Of a dense model."""
+    return [m for at in spec.layers for m in (at.gate, at.up, at.down) if not spec.experts]
+
+
+def expert_tensors(spec: ModelSpec) -> list[TensorInfo]:
+    return [m for at in spec.layers for m in (at.gate, at.up, at.down) if spec.experts]
 
 
 def multiplied_matrices(spec: ModelSpec) -> list[TensorInfo]:
@@ -46,7 +51,8 @@ def all_matrices(spec: ModelSpec) -> list[TensorInfo]:
 
 
 def all_vectors(spec: ModelSpec) -> list[TensorInfo]:
-    matrices = set(all_matrices(spec))
+    """What is held as floats beside the compute unit: norms, biases and routers."""
+    matrices = {*all_matrices(spec), *expert_tensors(spec)}
     tensors = [spec.output_norm, *(tensor for layer in spec.layers for tensor in vars(layer).values())]
     return [tensor for tensor in tensors if tensor is not None and tensor not in matrices]
 
@@ -110,6 +116,12 @@ def _fill(groups: Groups, left: dict[TensorInfo, int], room: int, padding: int) 
 def _step(matrix: TensorInfo) -> int:
     """Cuts fall on large powers of two, so that each part fills the GPU with whole tiles."""
     return min(_LARGEST_STEP, 1 << max(0, matrix.rows.bit_length() - 3))
+
+
+def held_bytes(placement: Placement, tier: int, padding: int) -> dict[TensorInfo, int]:
+    return {
+        matrix: split[tier] * matrix.row_bytes + padding for matrix, split in placement.items() if split[tier]
+    }
 
 
 def bytes_by_tier(placement: Placement, matrices: Iterable[TensorInfo]) -> dict[str, int]:

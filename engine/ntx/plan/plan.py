@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from ntx.model.spec import ModelSpec, TensorInfo
 from ntx.plan.budgets import Budgets
+from ntx.plan.experts import ExpertPlan
 from ntx.plan.host import HostProfile
 from ntx.plan.placement import (
     PADDING_A,
@@ -12,6 +13,7 @@ from ntx.plan.placement import (
     Placement,
     all_vectors,
     bytes_by_tier,
+    held_bytes,
     multiplied_matrices,
     total_bytes,
 )
@@ -55,6 +57,7 @@ class Plan:
     kv_bytes: int  # beside the compute unit; any more has spilled to RAM
     vram_overhead: Mapping[str, int]  # all that is not a matrix, by name
     ram_overhead: Mapping[str, int]
+    experts: ExpertPlan | None = None  # a mixture's; they are not in `placement`
 
     @property
     def device(self) -> str:
@@ -68,11 +71,16 @@ class Plan:
     def tier_bytes(self) -> dict[str, int]:
         totals = bytes_by_tier(self.placement, self.placement)
         totals["A" if self.has_tier_a else "B"] += total_bytes(all_vectors(self.spec))
-        return totals
+        return _added(totals, self.experts.tier_bytes) if self.experts else totals
 
     @property
     def pass_bytes(self) -> dict[str, int]:
-        """What one pass reads from each tier."""
+        """What a pass of one row reads from each tier; of a mixture's experts, on average."""
+        return _added(self.fixed_bytes, self.experts.token_bytes) if self.experts else self.fixed_bytes
+
+    @property
+    def fixed_bytes(self) -> dict[str, int]:
+        """What every pass reads from each tier."""
         return bytes_by_tier(self.placement, multiplied_matrices(self.spec))
 
     @property
@@ -98,5 +106,9 @@ class Plan:
         return split.c == 0 and (split.b == 0 or not self.has_tier_a)
 
     def _held(self, tier: int, padding: int) -> int:
-        rows = ((matrix, split[tier]) for matrix, split in self.placement.items())
-        return sum(count * matrix.row_bytes + padding for matrix, count in rows if count)
+        experts = self.experts.held(tier) if self.experts else 0
+        return sum(held_bytes(self.placement, tier, padding).values()) + experts
+
+
+def _added(first: Mapping[str, int], second: Mapping[str, int]) -> dict[str, int]:
+    return {tier: size + second[tier] for tier, size in first.items()}

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from ntx.errors import BudgetError, UsageError
 from ntx.model.spec import ModelSpec
 from ntx.plan.budgets import Budgets, settle_budgets
+from ntx.plan.experts import least_room, place_mixture
 from ntx.plan.host import HostProfile
 from ntx.plan.options import RuntimeOptions
 from ntx.plan.placement import (
@@ -13,6 +14,8 @@ from ntx.plan.placement import (
     Groups,
     all_matrices,
     all_vectors,
+    expert_tensors,
+    multiplied_matrices,
     place,
     total_bytes,
 )
@@ -81,7 +84,9 @@ def make_plan(
         if spilled and not (plan and spilled.pass_bytes["C"]):
             plan = spilled
         if plan and _shares_tier_b(plan, options.cpu_share):
-            return planner.streaming(replace(plan.limits, helper_threads=host.threads)) or plan
+            # In a mixture, the thread that drives the GPU has no time to sleep.
+            threads = max(1, host.threads - bool(spec.experts))
+            return planner.streaming(replace(plan.limits, helper_threads=threads)) or plan
         if plan:
             return plan
     raise planner.refusal(planner.spilling(choices[-1]))
@@ -90,10 +95,12 @@ def make_plan(
 def _shares_tier_b(plan: Plan, asked_percent: int | None) -> bool:
     """Unasked, only where the link is the bottleneck, and a pass is long enough to repay the hand-overs."""
     tiers = plan.pass_bytes
-    if not plan.rings.copy_slots or not tiers["B"]:
+    if not (plan.experts.transit_bytes if plan.experts else plan.rings.copy_slots) or not tiers["B"]:
         return False
     if asked_percent is not None:
         return asked_percent > 0
+    if plan.experts:
+        return bool(plan.host.gpu)
     return bool(plan.host.gpu) and tiers["B"] >= max(_SMALLEST_SHARED_TIER, _LINK_TO_DRIVE * tiers["C"])
 
 
@@ -137,7 +144,11 @@ class _Planner:
 
     def streaming(self, limits: Limits) -> Plan | None:
         copies = self.budgets.vram > 0
-        if copies and (plan := self.attempt(limits, copies, reads=False)) and not plan.pass_bytes["C"]:
+        # Experts need no rings.
+        plan = self.attempt(limits, copies=False, reads=False) if self.spec.experts else None
+        if plan and all(map(plan.is_resident, multiplied_matrices(self.spec))):
+            return plan
+        if copies and (plan := self.attempt(limits, copies, reads=False)) and not plan.fixed_bytes["C"]:
             return plan
         return self.attempt(limits, copies, reads=True)
 
@@ -152,13 +163,29 @@ class _Planner:
         room_a, room_b = self._room(vram, ram)
         if min(room_a, room_b) < 0 or sum(ram.values()) > self.budgets.ordinary_ram:
             return None
-        placement = place(self.spec, room_a, room_b, self.keep_whole)
+        experts = None
+        if not self.spec.experts:
+            placement = place(self.spec, room_a, room_b, self.keep_whole)
+        elif placed := place_mixture(self.spec, room_a, room_b, self.budgets.vram > 0):
+            placement, experts = placed
+        else:
+            return None
         return Plan(
-            self.spec, self.host, self.budgets, limits, rings, placement, footprint.kv_cache, vram, ram
+            self.spec,
+            self.host,
+            self.budgets,
+            limits,
+            rings,
+            placement,
+            footprint.kv_cache,
+            vram,
+            ram,
+            experts,
         )
 
     def refusal(self, limits: Limits) -> BudgetError:
         vram, ram = self._overheads(self.footprint(limits), self._rings(0, self.budgets.vram > 0, True))
+        vram["experts"], ram["experts"] = least_room(self.spec, self.budgets.vram > 0)
         short_of_vram = sum(vram.values()) > self.budgets.vram
         name, needs, budget = (
             ("VRAM", vram, self.budgets.vram) if short_of_vram else ("RAM", ram, self.budgets.ordinary_ram)
@@ -181,7 +208,7 @@ class _Planner:
         return Rings(slot, RING_SLOTS if copies else 0, RING_SLOTS if reads else 0)
 
     def _overheads(self, footprint: Footprint, rings: Rings) -> tuple[dict[str, int], dict[str, int]]:
-        vectors = sum(4 * vector.width + PADDING_A for vector in all_vectors(self.spec))
+        vectors = sum(4 * vector.width * vector.rows + PADDING_A for vector in all_vectors(self.spec))
         working = {"KV cache": footprint.kv_cache, "workspace": footprint.workspace + vectors}
         copy_ring, read_ring = rings.copy_slots * rings.slot_bytes, rings.read_slots * rings.slot_bytes
         if self.drive_writes_vram:
@@ -200,7 +227,8 @@ class _Planner:
         vram = {"CUDA itself": self.host.gpu.held, **working, "ring": copy_ring, "margin": _VRAM_MARGIN}
         if self.draft:
             vram["draft model"] = self.draft.vram_bytes - self.host.gpu.held
-        streamed = total_bytes(all_matrices(self.spec)) - max(0, self.budgets.vram - sum(vram.values()))
+        weights = total_bytes([*all_matrices(self.spec), *expert_tensors(self.spec)])
+        streamed = weights - max(0, self.budgets.vram - sum(vram.values()))
         page_tables = max(0, min(self.budgets.ram, streamed + footprint.kv_spilled)) // _PAGE_TABLE_SHARE
         vram["margin"] += page_tables // 2
         return vram, {**ram, "margin": _RAM_MARGIN_GPU + page_tables}

@@ -27,6 +27,8 @@ def placement_lines(plan: Plan, sharing: Sharing) -> Iterator[str]:
     yield f"Tiers: A ({'VRAM' if host.gpu else 'arena'}) {a}, B (RAM) {b}, C (drive) {c}"
     if share := sharing.share(1):
         yield f"The CPU computes {share:.0%} of tier B in place, on {threads}."
+    if sharing.rates:
+        yield "An expert in RAM is computed by the CPU or copied to the GPU, whichever is sooner."
 
 
 def detail_lines(plan: Plan) -> Iterator[str]:
@@ -39,8 +41,18 @@ def detail_lines(plan: Plan) -> Iterator[str]:
             parts = {"weights": used - sum(overhead.values()), **overhead}
             listed = ", ".join(f"{part} {format_size(size)}" for part, size in parts.items() if size)
             yield f"{name}: {format_size(used)} of {format_size(budget)} ({listed})"
+    if experts := plan.experts:
+        basis = (
+            f"from {experts.usage.rows:,} earlier tokens" if experts.usage else "if all are equally likely"
+        )
+        yield f"Experts, {basis}: {hits_line(experts.hit_rates, experts.token_bytes)}"
     yield from plan.budgets.notes
     yield f"Prefill chunk: {plan.limits.max_rows} tokens"
+
+
+def hits_line(hit_rates: Mapping[str, float], token_bytes: Mapping[str, int]) -> str:
+    tiers = (f"{tier} {rate:.0%} ({format_size(token_bytes[tier])})" for tier, rate in hit_rates.items())
+    return f"a token finds them in {', '.join(tiers)}"
 
 
 def tier_bar(tier_bytes: Mapping[str, int]) -> str:
@@ -62,7 +74,13 @@ def speed_line(plan: Plan, speed: Estimate) -> str:
 
 
 def plan_fields(plan: Plan) -> dict[str, object]:
+    experts = plan.experts
     return {
+        **(
+            {"expert_hit_rates": experts.hit_rates, "expert_bytes_per_token": experts.token_bytes}
+            if experts
+            else {}
+        ),
         "device": plan.device,
         "device_name": plan.host.device_name,
         "threads": plan.host.threads,

@@ -1,7 +1,7 @@
 """How tier B is shared between the CPU, which computes its rows in place, and the link to the GPU."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ntx.plan.host import Contention
 from ntx.plan.plan import Plan
@@ -15,6 +15,8 @@ _STEPS = 64
 @dataclass(frozen=True)
 class Sharing:
     by_rows: Mapping[int, float]  # the CPU's part of tier B, in passes of up to so many rows
+    # In its place for a mixture, whose engine divides each layer's experts by these rates.
+    rates: Mapping[int, Contention] = field(default_factory=dict)
 
     def share(self, rows: int) -> float:
         return next((share for most, share in self.by_rows.items() if rows <= most), 0.0)
@@ -26,6 +28,8 @@ def fixed_sharing(percent: int) -> Sharing:
 
 def balanced_sharing(plan: Plan, contention: Mapping[int, Contention]) -> Sharing:
     """The shares at which the CPU and the link finish together."""
+    if plan.experts:
+        return Sharing({}, contention)
     tiers = plan.pass_bytes
     shares = {}
     for rows, rates in sorted(contention.items()):

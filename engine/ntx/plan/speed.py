@@ -1,5 +1,6 @@
 """How fast a plan can decode: at best, and in practice."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from ntx.plan.host import Contention, Rates
@@ -12,6 +13,7 @@ ROOFLINE_ALLOWANCE = 2 * GIB
 # Kernels reach about this share of the memory's rate, and a layer on a GPU has this fixed cost.
 _KERNEL_EFFICIENCY = 0.9
 _GPU_LAYER_SECONDS = 25e-6
+_ROUTING_SECONDS = 50e-6  # for a mixture's layer to go from the GPU to the host and back
 _CPU_EFFICIENCY = 0.9  # the rest goes to attention, and to threads waiting for one another
 
 
@@ -38,6 +40,9 @@ def predict(plan: Plan, rates: Rates, single: Contention | None = None, cpu_shar
         )
     if single and not plan.host.gpu:
         seconds["compute"] = sum(tiers.values()) / single.cpu / _CPU_EFFICIENCY
+    elif single and plan.experts and "link" in seconds:
+        del seconds["link"]
+        seconds["ram"] = (tiers["B"] + tiers["C"]) / (single.cpu + single.link) / _CPU_EFFICIENCY
     elif single and cpu_share:
         in_place = cpu_share * tiers["B"]
         del seconds["link"]
@@ -45,19 +50,26 @@ def predict(plan: Plan, rates: Rates, single: Contention | None = None, cpu_shar
         seconds["ram"] = max(
             in_place / single.cpu + seconds["compute"] / 2, (tiers["B"] + tiers["C"] - in_place) / single.link
         )
+    if plan.experts:
+        # An expert cannot be fetched before it is chosen, so the paths mostly take turns.
+        seconds["compute"] += len(plan.spec.layers) * _ROUTING_SECONDS * bool(plan.host.gpu)
+        return Estimate({Estimate(seconds).bottleneck: sum(seconds.values())})
     return Estimate(seconds)
 
 
-def roofline(plan: Plan, rates: Rates) -> Estimate:
+def roofline(plan: Plan, rates: Rates, token_bytes: Mapping[str, int] | None = None) -> Estimate:
     """From the budgets, so that a wasteful plan does not lower its own mark.
 
-    Where a plan needs less than the allowance and so streams less, its own bytes count instead.
+    Where a plan needs less than the allowance and so streams less, its own bytes count instead. For a mixture
+    they always do, or the `token_bytes` that were measured.
     """
-    weights = total_bytes(multiplied_matrices(plan.spec))
-    set_aside = plan.kv_bytes + ROOFLINE_ALLOWANCE
-    tiers = plan.pass_bytes
-    over_link = min(tiers["B"] + tiers["C"], weights - (plan.budgets.vram - set_aside))
-    from_drive = min(tiers["C"], weights - (plan.budgets.vram + plan.budgets.ram - set_aside))
+    tiers = token_bytes or plan.pass_bytes
+    over_link, from_drive = tiers["B"] + tiers["C"], tiers["C"]
+    if not plan.experts:
+        weights = total_bytes(multiplied_matrices(plan.spec))
+        set_aside = plan.kv_bytes + ROOFLINE_ALLOWANCE
+        over_link = min(over_link, weights - (plan.budgets.vram - set_aside))
+        from_drive = min(from_drive, weights - (plan.budgets.vram + plan.budgets.ram - set_aside))
     seconds = _path_seconds(plan, rates, over_link, from_drive)
     if rates.ram and "link" in seconds:
         seconds["ram"] = min(seconds.pop("link"), over_link / rates.ram)
@@ -75,7 +87,7 @@ def _path_seconds(plan: Plan, rates: Rates, over_link: int, from_drive: int) -> 
 
 def advice(plan: Plan, bottleneck: str) -> str:
     """What would lift the bottleneck."""
-    tiers = plan.pass_bytes
+    tiers = plan.tier_bytes if plan.experts else plan.pass_bytes
     if bottleneck == "drive":
         return f"{format_size(tiers['C'])} more RAM would end the reading; a faster drive shortens it."
     if bottleneck in ("link", "ram"):

@@ -31,6 +31,8 @@ def advise_drafting(
     """The options with lossless drafting turned on, and a remark. Drafters that were asked for stand."""
     if options.drafts:
         return options, ""
+    if plan.experts:
+        return options, "Drafting is off: in a mixture, each guess needs experts of its own."
     if not plan.streams:
         return options, "Drafting is off: nothing is streamed, so guessing would gain little."
     fitting = {path: size for path in candidates if (size := _size_as_draft(path, gguf, plan))}
@@ -52,7 +54,8 @@ def _size_as_draft(path: Path, target: GgufFile, plan: Plan) -> int | None:
         if path.stat().st_size > most:
             return None
         draft = GgufFile.open(path)
-        size = total_bytes(all_matrices(describe(draft)))
+        size = total_bytes(draft.tensors.values())
+        describe(draft)
         check_vocabularies(target, draft)
     except (NtxError, OSError):
         return None

@@ -3,8 +3,10 @@
 from ntx import _native
 from ntx.model.gguf_file import GgufFile
 from ntx.model.spec import ModelSpec, TensorInfo
-from ntx.plan.placement import Split
+from ntx.plan.experts import ExpertPlan
+from ntx.plan.placement import Split, expert_tensors
 from ntx.plan.plan import Footprint, Limits, Plan
+from ntx.plan.sharing import Sharing
 from ntx.runtime.passes import PAGE_SIZE
 from ntx.sizes import round_up
 
@@ -15,8 +17,11 @@ _SHAPE = (
     "kv_heads",
     "head_size",
     "vocab_size",
-    "norm_epsilon",
     "rope_split_halves",
+    "experts",
+    "active_experts",
+    "clamped_gate",
+    "window",
 )
 
 
@@ -29,6 +34,10 @@ def dimensions(spec: ModelSpec, limits: Limits) -> _native.Dimensions:
     for name in _SHAPE:
         setattr(dims, name, getattr(spec, name))
     dims.layers = len(spec.layers)
+    # The residual stream is kept divided by its scale, which the norms then hardly notice.
+    dims.norm_epsilon = spec.norm_epsilon / spec.scales.residual**2
+    dims.embedding_scale = spec.scales.embedding / spec.scales.residual
+    dims.attention_scale = spec.scales.attention or spec.head_size**-0.5
     dims.context = limits.context
     dims.kv_pages = kv_pages(limits)
     dims.spilled_pages = limits.spilled_tokens // PAGE_SIZE
@@ -44,7 +53,7 @@ def footprint(device: _native.Device, spec: ModelSpec, limits: Limits) -> Footpr
     return Footprint(*_native.footprint(device, dimensions(spec, limits), embedding, limits.helper_threads))
 
 
-def model_layout(gguf: GgufFile, plan: Plan) -> _native.ModelLayout:
+def model_layout(gguf: GgufFile, plan: Plan, sharing: Sharing | None = None) -> _native.ModelLayout:
     spec = plan.spec
     layout = _native.ModelLayout()
     layout.dims = dimensions(spec, plan.limits)
@@ -55,9 +64,13 @@ def model_layout(gguf: GgufFile, plan: Plan) -> _native.ModelLayout:
     layout.stream.copy_slots = plan.rings.copy_slots
     layout.stream.read_slots = plan.rings.read_slots
 
+    if plan.experts:
+        _set_experts(layout.experts, plan.experts, sharing or Sharing({}))
+
+    placement = {**plan.placement, **{tensor: Split(0, 0, tensor.rows) for tensor in expert_tensors(spec)}}
     # In file order, which is the order that they are loaded in.
-    matrices = sorted(plan.placement, key=lambda matrix: (matrix.file, matrix.offset))
-    layout.matrices = [_matrix(matrix, plan.placement[matrix]) for matrix in matrices]
+    matrices = sorted(placement, key=lambda matrix: (matrix.file, matrix.offset))
+    layout.matrices = [_matrix(matrix, placement[matrix]) for matrix in matrices]
     numbers = {matrix: number for number, matrix in enumerate(matrices)}
 
     def index(tensor: TensorInfo) -> int:
@@ -68,11 +81,22 @@ def model_layout(gguf: GgufFile, plan: Plan) -> _native.ModelLayout:
         for name, tensor in vars(tensors).items():
             if tensor is not None:
                 setattr(layer, name, index(tensor))
+    for at in spec.windowed_layers:
+        layers[at].windowed = True
     layout.layers = layers
     layout.embedding = index(spec.embedding)
     layout.output = index(spec.output)
-    layout.output_norm = index(spec.output_norm)
+    layout.output_norm = layout.add_vector(gguf.read_floats(spec.output_norm) / spec.scales.logit_divisor)
     return layout
+
+
+def _set_experts(options: _native.ExpertOptions, plan: ExpertPlan, sharing: Sharing) -> None:
+    options.pools = [_native.ExpertPool(pool.layers, pool.slots_a, pool.slots_b) for pool in plan.pools]
+    options.transit_bytes = plan.transit_bytes
+    options.predicted = plan.predicted
+    options.rates = [_native.SharedRates(rows, at.cpu, at.link) for rows, at in sorted(sharing.rates.items())]
+    if plan.usage:
+        options.usage_rows, options.usage = plan.usage
 
 
 def _matrix(tensor: TensorInfo, split: Split) -> _native.MatrixLayout:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from ntx import _native
-from ntx.errors import BudgetError
+from ntx.errors import BudgetError, UsageError
 from ntx.lossy.calibration import CalibrationFile, Loss
 from ntx.lossy.prices import price_line
 from ntx.lossy.skipping import layers_above, without_layers
@@ -20,6 +20,7 @@ from ntx.plan.plan import Plan
 from ntx.plan.planner import DEFAULT_CONTEXT, make_plan
 from ntx.runtime.draft_model import check_vocabularies
 from ntx.runtime.layout import footprint
+from ntx.runtime.usage_file import UsageFile
 from ntx.sizes import format_size
 
 
@@ -31,6 +32,7 @@ class Arrangement:
     tree_size: int = 1
     loss: Loss = Loss()  # noqa: RUF009 (frozen)
     price: str = ""  # of the loss, in words
+    usage_file: UsageFile | None = None
 
 
 def open_draft(gguf: GgufFile, options: RuntimeOptions) -> GgufFile | None:
@@ -54,6 +56,11 @@ def arrange(
     drive_writes_vram: bool = False,
 ) -> Arrangement:
     spec, loss, importance = describe(gguf), Loss(), []
+    if spec.experts and (options.self_spec or options.requant):
+        raise UsageError(
+            f"--self-spec and --requant work on whole layers, and {spec.name} is a mixture of experts. "
+            "Use --draft or --lookup, or a smaller quantisation."
+        )
     calibration = CalibrationFile(gguf, options.calibration) if options.lossy or options.self_spec else None
     if calibration and (options.self_spec or options.skip_threshold is not None):
         wanted_by = "--self-spec" if options.self_spec else "--skip-threshold"
@@ -101,7 +108,12 @@ def arrange(
             "Raise the budget, or use --lookup."
         )
     price = price_line(loss, calibration.load().prices) if calibration and options.lossy else ""
-    return Arrangement(plan, draft_plan, draft_layers, min(size, plan.limits.max_logit_rows), loss, price)
+    usage_file = None
+    if plan.experts and not loss:  # skipping changes the routing
+        usage_file = UsageFile(gguf, len(spec.layers) * spec.experts)
+        plan = replace(plan, experts=replace(plan.experts, usage=usage_file.load()))
+    size = min(size, plan.limits.max_logit_rows)
+    return Arrangement(plan, draft_plan, draft_layers, size, loss, price, usage_file)
 
 
 def _to_keep_whole(spec: ModelSpec, importance: Sequence[int], options: RuntimeOptions) -> Groups:

@@ -51,7 +51,13 @@ def measure_contention(setup: Setup, row_counts: Sequence[int]) -> dict[int, Con
     if plan.host.gpu:
         device, buffer = setup.device.native, min(buffer, 4 * max(MIB, plan.vram_bytes - plan.host.gpu.held))
     rates = _native.kernel_rates(
-        device, plan.host.threads, gate.type_id, gate.width, row_counts, buffer, _KERNEL_SECONDS
+        device,
+        plan.limits.helper_threads or plan.host.threads,
+        gate.type_id,
+        gate.width,
+        row_counts,
+        buffer,
+        _KERNEL_SECONDS,
     )
     return {rows: Contention(*pair) for rows, pair in zip(row_counts, rates, strict=True)}
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+import time
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import NamedTuple, Self
@@ -13,13 +14,17 @@ from ntx import _native
 from ntx.errors import EngineError
 from ntx.model.gguf_file import GgufFile
 from ntx.model.progress import byte_progress
+from ntx.plan.experts import ExpertUsage
 from ntx.plan.options import RuntimeOptions
 from ntx.plan.sharing import Sharing
 from ntx.runtime import nvml
+from ntx.runtime.expert_counts import ExpertCounts
 from ntx.runtime.layout import kv_pages, model_layout
 from ntx.runtime.passes import Draw, Row
 from ntx.runtime.setup import Setup, prepare
 from ntx.runtime.sharing import choose_sharing
+
+_USAGE_SAVE_SECONDS = 60
 
 
 class TraceEvent(NamedTuple):
@@ -34,9 +39,18 @@ class Runner:
     """Implements PassRunner. It holds its memory until it is closed."""
 
     def __init__(
-        self, setup: Setup, sharing: Sharing, *, report: bool = False, jitter: timedelta = timedelta()
+        self,
+        setup: Setup,
+        sharing: Sharing,
+        *,
+        report: bool = False,
+        jitter: timedelta = timedelta(),
+        keeps_usage: bool = False,
     ) -> None:
-        """`jitter` holds up transfers at random, to test that their order does not rest on timing."""
+        """`jitter` holds up transfers at random, to test that their order does not rest on timing.
+
+        With `keeps_usage`, what a mixture learns of its experts is saved for the next start.
+        """
         self.sharing = sharing
         self.setup = setup
         self.plan = plan = setup.plan
@@ -46,14 +60,17 @@ class Runner:
         self.tier_bytes = plan.tier_bytes
         self.pass_bytes = plan.pass_bytes
         self.link_bytes = 0  # of weights, in all passes so far
-        self._over_link = self.pass_bytes["B"] + self.pass_bytes["C"] if plan.rings.copy_slots else 0
+        self.expert_counts = ExpertCounts() if plan.experts else None
+        self._usage_file = setup.usage_file if keeps_usage else None
+        self._usage_saved = time.monotonic()
+        self._over_link = plan.fixed_bytes["B"] + plan.fixed_bytes["C"] if plan.rings.copy_slots else 0
         self.context = plan.limits.context
         self.kv_pages = kv_pages(plan.limits)
         self.max_rows = plan.limits.max_rows
         self.max_logit_rows = plan.limits.max_logit_rows
 
         self.draft: Runner | None = Runner(setup.draft, Sharing({})) if setup.draft else None
-        layout = model_layout(setup.gguf, plan)
+        layout = model_layout(setup.gguf, plan, sharing)
         layout.stream.jitter = jitter
         total = self.tier_bytes["A"] + self.tier_bytes["B"]
         with byte_progress("Loading", total) if report else contextlib.nullcontext() as advance:
@@ -76,7 +93,19 @@ class Runner:
         share = self.sharing.share(len(rows))
         tokens = self._loaded().forward(rows, page_tables, draws, share)
         self.link_bytes += self._over_link - int(share * self.pass_bytes["B"]) if self._over_link else 0
+        if (earlier := self.expert_counts) is not None:
+            self.expert_counts = ExpertCounts(*self._loaded().expert_counts())
+            self.link_bytes += self.expert_counts.link_bytes - earlier.link_bytes
+            if time.monotonic() > self._usage_saved + _USAGE_SAVE_SECONDS:
+                self._save_usage()
         return tokens
+
+    def expert_usage(self) -> ExpertUsage:
+        return ExpertUsage(*self._loaded().expert_usage())
+
+    def routes(self) -> NDArray[np.int32]:
+        """The experts that a mixture's last pass chose, by layer and row, best first."""
+        return self._loaded().routes().reshape(len(self.spec.layers), -1, self.spec.active_experts)
 
     def forward_layers(
         self, rows: Sequence[Row], page_tables: Sequence[Sequence[int]], layers: Sequence[int]
@@ -115,6 +144,7 @@ class Runner:
         return [TraceEvent(*event) for event in events]
 
     def close(self) -> None:
+        self._save_usage()
         self._model = None
         if self.draft:
             self.draft.close()
@@ -124,6 +154,11 @@ class Runner:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _save_usage(self) -> None:
+        self._usage_saved = time.monotonic()
+        if self._usage_file and self._model and self.expert_counts and self.expert_counts.rows:
+            self._usage_file.save(self.expert_usage())
 
     def _loaded(self) -> _native.Model:
         if self._model is None:
@@ -139,4 +174,4 @@ def load_runner(
     sharing = choose_sharing(setup)
     if report:
         print(*setup.summary(sharing), sep="\n", file=sys.stderr)
-    return Runner(setup, sharing, report=report)
+    return Runner(setup, sharing, report=report, keeps_usage=True)

@@ -15,6 +15,7 @@ from ntx.runtime.host import default_threads, profile_host
 from ntx.runtime.layout import dimensions
 from ntx.runtime.planning import arrange, open_draft
 from ntx.runtime.sources import OpenSource, open_file_source, open_source
+from ntx.runtime.usage_file import UsageFile
 from ntx.sizes import MIB, format_size
 
 
@@ -30,6 +31,7 @@ class Setup:
     tree_size: int = 1
     loss: Loss = Loss()  # noqa: RUF009 (frozen)
     price: str = ""
+    usage_file: UsageFile | None = None
 
     def summary(self, sharing: Sharing) -> list[str]:
         source = self.source.native
@@ -107,4 +109,5 @@ def prepare(
         made.tree_size,
         made.loss,
         made.price,
+        made.usage_file,
     )

@@ -8,6 +8,6 @@ from ntx.runtime.setup import Setup
 def choose_sharing(setup: Setup) -> Sharing:
     if not setup.plan.limits.helper_threads:
         return Sharing({})
-    if setup.options.cpu_share is not None:
+    if setup.options.cpu_share is not None and not setup.plan.experts:
         return fixed_sharing(setup.options.cpu_share)
     return balanced_sharing(setup.plan, measure_contention(setup, SHARED_ROW_COUNTS))

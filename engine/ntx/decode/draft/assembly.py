@@ -5,6 +5,7 @@ from ntx.decode.draft.lookup import LookupDrafter
 from ntx.decode.draft.models import ModelDrafter, SelfDrafter
 from ntx.decode.draft.pacing import Pacer
 from ntx.decode.draft.speculation import Speculation
+from ntx.plan.drafting import pass_work
 from ntx.runtime.runner import Runner
 
 
@@ -23,4 +24,6 @@ def speculation_of(runner: Runner) -> Speculation | None:
     drafters = drafters_of(runner)
     if not drafters:
         return None
-    return Speculation(drafters, Pacer(runner.setup.tree_size, drafters[0].runs_a_model))
+    return Speculation(
+        drafters, Pacer(runner.setup.tree_size, drafters[0].runs_a_model, pass_work(runner.plan))
+    )

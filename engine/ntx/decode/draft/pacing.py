@@ -1,6 +1,6 @@
 """Chooses the size of each round's trees, from what passes cost here and what trees have yielded."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
 from ntx.decode.draft.costs import CostCurve, rung
@@ -53,10 +53,13 @@ class FixedSize(NamedTuple):
 class Pacer:
     """Takes the size that promises most tokens per second, and now and then tries one beside it."""
 
-    def __init__(self, budget: int, runs_a_model: bool) -> None:
+    def __init__(
+        self, budget: int, runs_a_model: bool, pass_work: Callable[[int], float] = lambda _: 1.0
+    ) -> None:
+        """`pass_work` is what a pass of so many rows reads, where that grows with them."""
         self._budget = budget
         self._runs_a_model = runs_a_model
-        self._passes = CostCurve()  # by rows
+        self._passes = CostCurve(pass_work)  # by rows
         self._drafting = CostCurve()  # by the size asked of one tree
         self._drafting.record(1, 0.0)
         self._gains = [0.0] + [_FIRST_GAIN] * rung(budget)  # the chances that each rung's nodes add up to

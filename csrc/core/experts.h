@@ -1,0 +1,59 @@
+// The work of a mixture's layer, as every back end sees it.
+//
+// Each row chooses some experts. Every such choice gets a place, and the places of one expert are adjacent.
+#pragma once
+
+#include "core/pass.h"
+#include "quant/type.h"
+
+namespace ntx {
+
+// gpt-oss's gate: g * sigmoid(kGateSlope * g) * (u + 1), with g at most kGateLimit, and u within it.
+constexpr float kGateLimit = 7, kGateSlope = 1.702f;
+
+struct Router {
+  const float* norm = nullptr;
+  const float* weights = nullptr;  // [expert][width]
+  const float* bias = nullptr;
+  float* logits = nullptr;  // [row][expert]
+};
+constexpr int kMaxRouters = 2;  // a layer's own, and the next one's as a prediction
+
+struct alignas(8) Choice {
+  int place;
+  float weight;
+};
+
+enum ExpertPart { kGate, kUp, kDown, kExpertParts };
+
+struct ExpertJob {
+  const uint8_t* weights[kExpertParts];
+  const float* biases[kExpertParts];
+  RowRange places;
+};
+
+// To expand is to multiply by gate and up. To contract is to gate those, and multiply by down.
+struct ExpertWork {
+  WeightType types[kExpertParts];
+  const float* values;  // [row][width]
+  const float* norm;
+  const int* rows;               // of each place, where the executor can read it
+  const int* host_rows;          // the same for the caller's thread
+  float* outputs[kExpertParts];  // [place][ffn_width], twice, and [place][width]
+};
+
+// Both ends are 16-byte aligned, and have room for whole multiples of that.
+struct Transfer {
+  void* to;
+  const void* from;
+  size_t bytes;
+};
+constexpr int kMaxTransfers = 3;
+
+// A word in pinned memory, and the value that says "ready".
+struct Flag {
+  uint32_t* word = nullptr;
+  uint32_t ticket = 0;
+};
+
+}  // namespace ntx

@@ -1,0 +1,13 @@
+// Experts on the CPU, many to each loop of the thread pool.
+#pragma once
+
+#include "cpu/multiplier.h"
+
+namespace ntx::cpu {
+
+void expand(Multiplier& multiplier, const Dimensions& dims, const ExpertWork& work,
+            std::span<const ExpertJob> jobs);
+void contract(Multiplier& multiplier, const Dimensions& dims, const ExpertWork& work,
+              std::span<const ExpertJob> jobs);
+
+}  // namespace ntx::cpu

@@ -1,0 +1,214 @@
+#include "experts/cache.h"
+
+#include <algorithm>
+#include <utility>
+
+namespace ntx {
+namespace {
+
+// A promotion costs two copies, which a difference in chance of this much soon repays.
+constexpr float kPromotionMargin = 0.08f;
+
+}  // namespace
+
+ExpertCache::ExpertCache(Device& device, Source& source, const ModelLayout& layout, const ExpertUsage& usage,
+                         Link& link, Loader& loader, Trace& trace)
+    : source_(source),
+      layout_(layout),
+      usage_(usage),
+      link_(link),
+      pools_(layout.experts.pools.size()),
+      entries_(size_t(layout.dims.layers) * layout.dims.experts) {
+  size_t bytes[2] = {};
+  for (size_t i = 0; i < pools_.size(); ++i) {
+    const ExpertPool& plan = layout.experts.pools[i];
+    Pool& pool = pools_[i];
+    for (const int layer : plan.layers) {
+      pool.slot_bytes =
+          greater(pool.slot_bytes, ExpertShape(layout, layer * layout.dims.experts).slot_bytes());
+    }
+    pool.slots[kOnDevice].resize(plan.device_slots);
+    pool.slots[kInRam].resize(plan.host_slots);
+    for (const ExpertTier tier : {kOnDevice, kInRam})
+      bytes[tier] += pool.slots[tier].size() * pool.slot_bytes;
+  }
+  device_memory_ = device.allocate(bytes[kOnDevice] + kOverread);
+  host_memory_ = std::make_unique<HostMemory>(bytes[kInRam] + kOverread, HostMemory::Pages::kReservedFirst);
+
+  uint8_t *next[] = {device_memory_->data(), host_memory_->data()}, *unpinned = next[kInRam];
+  for (size_t i = 0; i < pools_.size(); ++i) {
+    for (const ExpertTier tier : {kOnDevice, kInRam}) {
+      for (Slot& slot : pools_[i].slots[tier]) {
+        slot.data = std::exchange(next[tier], next[tier] + pools_[i].slot_bytes);
+        const size_t waiting = next[kInRam] - unpinned;
+        if (waiting >= Loader::kPinBytes || (waiting > 0 && &slot == &pools_[i].slots[tier].back())) {
+          loader.pin(std::exchange(unpinned, next[kInRam]), waiting, pins_.emplace_back());
+        }
+      }
+    }
+    fill(layout.experts.pools[i], pools_[i], loader);
+  }
+  for (const ExpertPool& plan : layout.experts.pools) {
+    reads_drive_ |= size_t(plan.device_slots + plan.host_slots) < plan.layers.size() * layout.dims.experts;
+  }
+  if (reads_drive_) reader_.emplace(source, layout.stream, trace);
+}
+
+void ExpertCache::fill(const ExpertPool& plan, Pool& pool, Loader& loader) {
+  std::vector<int> experts;  // among equals, every layer gets its turn
+  for (int index = 0; index < layout_.dims.experts; ++index) {
+    for (const int layer : plan.layers) experts.push_back(layer * layout_.dims.experts + index);
+  }
+  for (const int expert : experts) entries_[expert].pool = &pool;
+  std::ranges::stable_sort(experts, std::greater(), [&](int expert) { return usage_.chance(expert); });
+  std::span<int> left(experts);
+  for (const ExpertTier tier : {kOnDevice, kInRam}) {
+    const std::span<int> taken = left.first(lesser(left.size(), pool.slots[tier].size()));
+    left = left.subspan(taken.size());
+    std::ranges::sort(taken);
+    for (size_t i = 0; i < taken.size(); ++i) {
+      Slot& slot = pool.slots[tier][i];
+      assign(tier, slot, taken[i]);
+      const ExpertShape shape(layout_, taken[i]);
+      for (int part = 0; part < kExpertParts; ++part) {
+        if (tier == kOnDevice) {
+          loader.to_device(shape.range(part), slot.data + shape.offset(part));
+        } else {
+          loader.to_host(shape.range(part), slot.data + shape.start(part) + shape.range(part).skew());
+        }
+      }
+    }
+  }
+}
+
+void ExpertCache::finish_loading() {
+  for (Pool& pool : pools_) {
+    for (const Slot& slot : pool.slots[kInRam]) {
+      if (slot.expert != kNobody) ExpertShape(layout_, slot.expert).align(slot.data);
+    }
+  }
+  if (reads_drive_ && !source_.writes_device_memory()) attachment_ = source_.attach(*host_memory_);
+}
+
+void ExpertCache::assign(ExpertTier tier, Slot& slot, int expert) {
+  if (slot.expert != kNobody) entries_[slot.expert].slots[tier] = nullptr;
+  slot.expert = expert;
+  slot.read = nullptr;
+  if (expert != kNobody) entries_[expert].slots[tier] = &slot;
+}
+
+void ExpertCache::hold(std::span<const int> experts) {
+  for (const int expert : held_) std::ranges::fill(entries_[expert].held, false);
+  held_.assign(experts.begin(), experts.end());
+  for (const int expert : held_) entries_[expert].held[tier(expert) == kOnDevice ? kOnDevice : kInRam] = true;
+  std::erase_if(reading_, [&](Slot* slot) {
+    if (!slot->read) return true;
+    const bool done = slot->read->done;
+    if (done ? slot->read->error != nullptr : reader_->cancel(slot->read)) {
+      bytes_read_ -= slot->read->shape.bytes();
+      assign(kInRam, *slot, kNobody);
+    } else if (done && !entries_[slot->expert].held[kInRam]) {
+      slot->read = nullptr;
+    }
+    return !slot->read;
+  });
+}
+
+void ExpertCache::release(int expert, Link::Ticket last_copy) {
+  Entry& entry = entries_[expert];
+  entry.held[kInRam] = false;
+  entry.slots[kInRam]->copied = greater(entry.slots[kInRam]->copied, last_copy);
+}
+
+ExpertTier ExpertCache::tier(int expert) const {
+  const Entry& entry = entries_[expert];
+  if (entry.slots[kOnDevice]) return kOnDevice;
+  return entry.slots[kInRam] && !entry.slots[kInRam]->read ? kInRam : kOnDrive;
+}
+
+const uint8_t* ExpertCache::on_device(int expert, Queue& queue) {
+  const Slot& slot = *entries_[expert].slots[kOnDevice];
+  link_.order(queue, slot.filled);
+  return slot.data;
+}
+
+const uint8_t* ExpertCache::in_ram(int expert, bool for_cpu) {
+  Slot& slot = *entries_[expert].slots[kInRam];
+  if (slot.read) {
+    reader_->wait(*slot.read);
+    if (slot.read->error) std::rethrow_exception(slot.read->error);
+    slot.read = nullptr;
+  }
+  if (for_cpu) link_.wait_on_host(std::exchange(slot.filled, 0));
+  return slot.data;
+}
+
+float ExpertCache::worth(ExpertTier tier, const Slot& slot) const {
+  if (slot.expert == kNobody) return -2;
+  return tier == kInRam && entries_[slot.expert].slots[kOnDevice] ? -1 : usage_.chance(slot.expert);
+}
+
+ExpertCache::Slot* ExpertCache::weakest(ExpertTier tier, Pool& pool) {
+  Slot* found = nullptr;
+  float least = INFINITY;
+  for (Slot& slot : pool.slots[tier]) {
+    const float own = worth(tier, slot);
+    if (own >= least || (slot.expert != kNobody && entries_[slot.expert].held[tier]) || slot.read) continue;
+    found = &slot, least = own;
+  }
+  return found;
+}
+
+bool ExpertCache::start_read(int expert, bool needed) {
+  const Entry& entry = entries_[expert];
+  if (entry.slots[kInRam]) return true;
+  Slot* slot = weakest(kInRam, *entry.pool);
+  // A small pool may be full of wrong predictions, or of what an abandoned pass was reading.
+  for (size_t i = 0; needed && !slot && i < reading_.size(); ++i) {
+    Slot& other = *reading_[i];
+    if (!other.read || entries_[other.expert].held[kInRam] || entries_[other.expert].pool != entry.pool)
+      continue;
+    reader_->wait(*other.read);
+    slot = &other;
+  }
+  if (!slot) return false;
+  link_.wait_on_host(greater(std::exchange(slot->filled, 0), std::exchange(slot->copied, 0)));
+  const ExpertShape shape(layout_, expert);
+  assign(kInRam, *slot, expert);
+  slot->read = reader_->start(shape, slot->data, needed);
+  reading_.push_back(slot);
+  bytes_read_ += shape.bytes();
+  return true;
+}
+
+bool ExpertCache::has_arrived(int expert) const {
+  const Slot* slot = entries_[expert].slots[kInRam];
+  return slot && (!slot->read || slot->read->done);
+}
+
+size_t ExpertCache::promote(int expert) {
+  Entry& entry = entries_[expert];
+  if (tier(expert) != kInRam) return 0;
+  Slot *from = entry.slots[kInRam], *to = weakest(kOnDevice, *entry.pool), *refuge = nullptr;
+  if (!to || worth(kOnDevice, *to) + kPromotionMargin > usage_.chance(expert)) return 0;
+
+  const size_t bytes = entry.pool->slot_bytes;
+  entry.held[kInRam] = entry.held[kOnDevice] = true;
+  if (to->expert != kNobody && !entries_[to->expert].slots[kInRam]) {
+    refuge = weakest(kInRam, *entry.pool);
+    if (refuge && worth(kInRam, *refuge) >= worth(kOnDevice, *to)) refuge = nullptr;
+    // Where RAM has room for all the rest, nothing is ever left to the drive.
+    if (!reads_drive_ && (!refuge || worth(kInRam, *refuge) >= 0)) return 0;
+  }
+  if (refuge) {
+    link_.copy("demotion", refuge->data, to->data, bytes);
+    assign(kInRam, *refuge, to->expert);
+    refuge->filled = link_.mark();
+  }
+  link_.copy("promotion", to->data, from->data, bytes);
+  assign(kOnDevice, *to, expert);
+  to->filled = from->copied = link_.mark();
+  return refuge ? 2 * bytes : bytes;
+}
+
+}  // namespace ntx

@@ -1,0 +1,85 @@
+#pragma once
+
+#include "core/host_memory.h"
+#include "experts/link.h"
+#include "experts/reader.h"
+#include "experts/usage.h"
+#include "stream/loader.h"
+
+namespace ntx {
+
+enum ExpertTier { kOnDevice, kInRam, kOnDrive, kExpertTiers };
+
+// Slots on the device, over slots in RAM, over the drive. Each level keeps the likeliest experts that the one
+// above does not have. One thread calls it.
+class ExpertCache {
+ public:
+  // The likeliest experts are there once the loader has run, and finish_loading() has.
+  ExpertCache(Device& device, Source& source, const ModelLayout& layout, const ExpertUsage& usage, Link& link,
+              Loader& loader, Trace& trace);
+  void finish_loading();
+
+  // Starts a layer: the experts keep their slots until they are released, or the next layer starts. Reads
+  // that have not begun are dropped. The device and the CPU must have finished with the layer before.
+  void hold(std::span<const int> experts);
+  void release(int expert, Link::Ticket last_copy);
+
+  // One that was predicted counts as on the drive, until it has been awaited.
+  ExpertTier tier(int expert) const;
+  // The slot, which `queue` may then read.
+  const uint8_t* on_device(int expert, Queue& queue);
+  // The slot, for the link to copy from or, with `for_cpu`, for the CPU to read. Waits for the drive.
+  const uint8_t* in_ram(int expert, bool for_cpu);
+
+  // Does nothing if the expert is in RAM or on its way. False if every slot is in use.
+  bool start_read(int expert, bool needed);
+  bool has_slot_in_ram(int expert) const { return entries_[expert].slots[kInRam]; }
+  bool has_arrived(int expert) const;
+
+  // Moves an expert from RAM to the device, if it is clearly likelier than one there. Returns the bytes that
+  // this puts on the link.
+  size_t promote(int expert);
+  bool reads_drive() const { return reads_drive_; }
+  size_t bytes_read() const { return bytes_read_; }
+
+ private:
+  static constexpr int kNobody = -1;
+  struct Slot {
+    uint8_t* data = nullptr;
+    int expert = kNobody;
+    Link::Ticket filled = 0, copied = 0;        // the last copies into it and out of it
+    std::shared_ptr<ExpertReader::Order> read;  // not yet awaited
+  };
+  struct Pool {
+    size_t slot_bytes = 0;
+    std::vector<Slot> slots[2];  // on the device and in RAM
+  };
+  struct Entry {
+    Pool* pool = nullptr;
+    Slot* slots[2] = {};
+    bool held[2] = {};
+  };
+
+  void fill(const ExpertPool& plan, Pool& pool, Loader& loader);
+  void assign(ExpertTier tier, Slot& slot, int expert);
+  float worth(ExpertTier tier, const Slot& slot) const;
+  Slot* weakest(ExpertTier tier, Pool& pool);
+
+  Source& source_;
+  const ModelLayout& layout_;
+  const ExpertUsage& usage_;
+  Link& link_;
+  std::unique_ptr<Memory> device_memory_;
+  std::unique_ptr<HostMemory> host_memory_;
+  std::deque<std::unique_ptr<Memory>> pins_;
+  std::unique_ptr<Memory> attachment_;
+  std::vector<Pool> pools_;
+  std::vector<Entry> entries_;
+  std::vector<int> held_;
+  std::vector<Slot*> reading_;
+  size_t bytes_read_ = 0;
+  bool reads_drive_ = false;
+  std::optional<ExpertReader> reader_;
+};
+
+}  // namespace ntx

@@ -1,0 +1,48 @@
+#pragma once
+
+#include <array>
+#include <cstring>
+
+#include "graph/layout.h"
+
+namespace ntx {
+
+// Where an expert lies in the model's files, and in a slot. Slots look the same in RAM and on the device, so
+// that one copy moves an expert either way.
+class ExpertShape {
+ public:
+  ExpertShape(const ModelLayout& layout, int expert) {
+    const LayerLayout& layer = layout.layers[expert / layout.dims.experts];
+    const int matrices[] = {layer.gate, layer.up, layer.down};
+    for (int part = 0; part < kExpertParts; ++part) {
+      const MatrixLayout& matrix = layout.matrices[matrices[part]];
+      const int rows = matrix.rows / layout.dims.experts;
+      ranges_[part] = matrix.range(expert % layout.dims.experts * rows, rows);
+      starts_[part + 1] = starts_[part] + round_up(ranges_[part].bytes, kBlock) + kBlock;
+    }
+  }
+
+  const FileRange& range(int part) const { return ranges_[part]; }
+  size_t bytes() const { return ranges_[kGate].bytes + ranges_[kUp].bytes + ranges_[kDown].bytes; }
+  // Of the part's blocks in a slot.
+  size_t start(int part) const { return starts_[part]; }
+  size_t slot_bytes() const { return starts_[kExpertParts]; }
+  // Of its weights.
+  size_t offset(int part) const { return starts_[part] + ranges_[part].skew() / kAlignment * kAlignment; }
+
+  // After a read. A GPU needs more alignment than a file has to give.
+  void align(uint8_t* slot) const {
+    for (int part = 0; part < kExpertParts; ++part) {
+      const size_t landed = starts_[part] + ranges_[part].skew();
+      if (landed != offset(part)) std::memmove(slot + offset(part), slot + landed, ranges_[part].bytes);
+    }
+  }
+
+ private:
+  static constexpr size_t kAlignment = 16;
+
+  std::array<FileRange, kExpertParts> ranges_;
+  std::array<size_t, kExpertParts + 1> starts_{};
+};
+
+}  // namespace ntx

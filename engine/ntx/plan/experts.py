@@ -1,0 +1,151 @@
+"""How many of a mixture's experts each tier holds. Which ones is decided while it runs."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ntx.model.spec import ModelSpec
+from ntx.plan.placement import (
+    PADDING_A,
+    PADDING_B,
+    Placement,
+    Split,
+    held_bytes,
+    multiplied_matrices,
+    place,
+    total_bytes,
+)
+from ntx.sizes import KIB, MIB, round_up
+
+_BLOCK = 4 * KIB
+_FEWEST_RAM_SLOTS = 2  # of a pool: one to use while the other is read
+_LARGEST_WAVE = 32 * MIB  # of small experts that are copied together
+
+
+class ExpertUsage(NamedTuple):
+    rows: int
+    shares: Sequence[float]  # for each expert, layer by layer: the part of those rows that chose it
+
+
+class ExpertPool(NamedTuple):
+    """Layers whose experts are of one size, and so share slots."""
+
+    layers: tuple[int, ...]
+    expert_bytes: int
+    slot_bytes: int
+    slots_a: int = 0
+    slots_b: int = 0
+
+
+@dataclass(frozen=True)
+class ExpertPlan:
+    experts: int
+    active: int
+    pools: tuple[ExpertPool, ...]
+    transit_bytes: int = 0  # in VRAM, for experts that are copied there but not kept
+    usage: ExpertUsage | None = None
+    predicted: int = 0  # how many of the next layer's experts are read ahead
+
+    def held(self, tier: int) -> int:
+        slots = sum((pool.slots_a, pool.slots_b)[tier] * pool.slot_bytes for pool in self.pools)
+        return slots + (0 if tier else self.transit_bytes)
+
+    @property
+    def tier_bytes(self) -> dict[str, int]:
+        return self._by_tier(None, 1.0, weighed=True)
+
+    @property
+    def token_bytes(self) -> dict[str, int]:
+        """What a token is expected to need from each tier, if the likeliest experts are kept."""
+        return self._by_tier(self.usage, self.active / self.experts, weighed=True)
+
+    @property
+    def hit_rates(self) -> dict[str, float]:
+        uses = self._by_tier(self.usage, self.active / self.experts, weighed=False)
+        return {tier: count / sum(uses.values()) for tier, count in uses.items()}
+
+    def touched(self, rows: int) -> float:
+        """How many times one row's experts a pass of so many needs, if they choose independently."""
+        share = self.active / self.experts
+        return (1 - (1 - share) ** rows) / share
+
+    def _by_tier(self, usage: ExpertUsage | None, even_share: float, *, weighed: bool) -> dict[str, int]:
+        totals = dict.fromkeys("ABC", 0)
+        for pool in self.pools:
+            numbers = [layer * self.experts + index for layer in pool.layers for index in range(self.experts)]
+            shares = sorted((usage.shares[at] if usage else even_share for at in numbers), reverse=True)
+            ends = (0, pool.slots_a, pool.slots_a + pool.slots_b, None)
+            for at, tier in enumerate(totals):
+                totals[tier] += round(
+                    sum(shares[ends[at] : ends[at + 1]]) * (pool.expert_bytes if weighed else MIB)
+                )
+        return totals
+
+
+def expert_pools(spec: ModelSpec) -> list[ExpertPool]:
+    by_size: dict[tuple[int, int], list[int]] = {}
+    for index, layer in enumerate(spec.layers):
+        parts = [tensor.nbytes // spec.experts for tensor in (layer.gate, layer.up, layer.down)]
+        slot_bytes = sum(round_up(part, _BLOCK) + _BLOCK for part in parts)  # as in csrc/experts/shape.h
+        by_size.setdefault((sum(parts), slot_bytes), []).append(index)
+    return [ExpertPool(tuple(layers), *sizes) for sizes, layers in by_size.items()]
+
+
+def least_room(spec: ModelSpec, has_tier_a: bool) -> tuple[int, int]:
+    """The VRAM and the RAM that experts need when none is kept."""
+    sizes = [pool.slot_bytes for pool in expert_pools(spec)] if spec.experts else [0]
+    return 2 * max(sizes) * has_tier_a, _FEWEST_RAM_SLOTS * sum(sizes)
+
+
+def place_mixture(
+    spec: ModelSpec, room_a: int, room_b: int, has_tier_a: bool
+) -> tuple[Placement, ExpertPlan] | None:
+    """All that every token needs comes first, then experts, and last the embedding. None without room."""
+    pools = expert_pools(spec)
+    counts = [len(pool.layers) * spec.experts for pool in pools]
+    all_slots = sum(count * pool.slot_bytes for count, pool in zip(counts, pools, strict=True))
+    shared = multiplied_matrices(spec)
+    shared_bytes = total_bytes(shared, PADDING_A)
+    if room_a >= shared_bytes + all_slots:
+        resident = tuple(pool._replace(slots_a=count) for count, pool in zip(counts, pools, strict=True))
+        return place(spec, room_a - all_slots, room_b), ExpertPlan(
+            spec.experts, spec.active_experts, resident
+        )
+
+    transit, least_b = least_room(spec, has_tier_a)
+    if room_a < transit or room_b < least_b:
+        return None
+    if transit:
+        wanted = min(spec.active_experts * transit, 2 * _LARGEST_WAVE, (room_a - shared_bytes) // 16)
+        transit = max(transit, wanted // transit * transit)
+    placement = dict(place(spec, min(room_a - transit, shared_bytes), room_b - least_b))
+    room_a -= transit + sum(held_bytes(placement, 0, PADDING_A).values())
+    in_ram = held_bytes(placement, 1, PADDING_B)
+    room_b -= sum(in_ram.get(matrix, 0) for matrix in shared)
+
+    slots_a = _share_out(pools, counts, room_a)
+    # An expert that is promoted trades places with another, for which RAM needs a spare slot.
+    wanted_b = [
+        count - kept + min(kept, spec.active_experts) for count, kept in zip(counts, slots_a, strict=True)
+    ]
+    more_b = _share_out(pools, [max(0, each - _FEWEST_RAM_SLOTS) for each in wanted_b], room_b - least_b)
+    filled = (
+        pool._replace(slots_a=a, slots_b=b + _FEWEST_RAM_SLOTS)
+        for pool, a, b in zip(pools, slots_a, more_b, strict=True)
+    )
+    experts = ExpertPlan(spec.experts, spec.active_experts, tuple(filled), transit)
+    if spec.embedding not in shared and in_ram.get(spec.embedding, 0) > room_b - experts.held(1):
+        rows_a = placement[spec.embedding].a
+        placement[spec.embedding] = Split(rows_a, 0, spec.embedding.rows - rows_a)
+    return placement, experts
+
+
+def _share_out(pools: Sequence[ExpertPool], wanted: Sequence[int], room: int) -> list[int]:
+    """Each pool gets the same part of the slots that it wants. What rounding leaves goes to the next."""
+    left = sum(count * pool.slot_bytes for count, pool in zip(wanted, pools, strict=True))
+    slots = []
+    for count, pool in zip(wanted, pools, strict=True):
+        slots.append(min(count, count * max(room, 0) // max(left, 1)))
+        room -= slots[-1] * pool.slot_bytes
+        left -= count * pool.slot_bytes
+    return slots

@@ -1,0 +1,243 @@
+"""Mixtures of experts: the same logits from every cache, and a cache that does what it says."""
+
+import json
+import os
+import shutil
+from dataclasses import replace
+
+import gguf
+import numpy as np
+import pytest
+
+from ntx.errors import EngineError
+from ntx.measure.sequence import feed, logits_from
+from ntx.model.gguf_file import GgufFile
+from ntx.plan.experts import ExpertUsage
+from ntx.plan.host import Contention
+from ntx.runtime.passes import NO_PARENT, Row
+from tests.cli.process import SMALL, assert_refused, environment, ntx, run_json
+from tests.engine.backends import (
+    DEVICES,
+    GPU,
+    INT8_TOLERANCE,
+    KERNEL_SETS,
+    load,
+    prefill_then_decode,
+)
+from tests.engine.test_tiers import truncate
+from tests.support.tiny_models import VOCAB_SIZE
+
+TOKENS = np.random.default_rng(0).integers(0, VOCAB_SIZE, 70).tolist()
+
+
+def caches(on_device, in_ram, wave=1, **changes):
+    """So many slots in each pool. With a `wave` of 0, a CPU computes on RAM in place."""
+
+    def change(plan):
+        pools = tuple(pool._replace(slots_a=on_device, slots_b=in_ram) for pool in plan.pools)
+        return replace(
+            plan, pools=pools, transit_bytes=2 * wave * max(pool.slot_bytes for pool in pools), **changes
+        )
+
+    return change
+
+
+RESIDENT = caches(36, 0)
+CACHES = {
+    "ram": caches(0, 36, wave=3),
+    "vram over ram": caches(9, 30),
+    "all three": caches(6, 8, wave=2),
+    "one layer's active experts": caches(0, 4),
+    "one slot each": caches(1, 1),
+}
+
+
+def run(path, backend, experts, **options):
+    with load(path, backend, experts=experts, **options) as runner:
+        count = 8 if backend == "emulated" else 50
+        return prefill_then_decode(runner, TOKENS[:count], count // 2), runner.expert_counts
+
+
+def typical_error(logits, expected):
+    """Rounding turns a router's near-ties, and those rows then differ by far more."""
+    return np.median(np.linalg.norm(logits - expected, axis=-1) / np.linalg.norm(expected, axis=-1))
+
+
+@pytest.fixture(scope="module")
+def qwen(tiny_model):
+    """Three layers of twelve experts, four of which a token chooses."""
+    return tiny_model("qwen3-moe").gguf("q8_0")
+
+
+@pytest.fixture(scope="module", params=DEVICES)
+def resident(request, qwen):
+    return request.param, run(qwen, request.param, RESIDENT)[0]
+
+
+@pytest.mark.parametrize("backend", KERNEL_SETS)
+@pytest.mark.parametrize(("family", "quant"), [("gpt-oss", "q8_0"), ("granite-moe", "f16")])
+def test_kernels_match_transformers(tiny_model, family, quant, backend):
+    """The prompt is long enough for an expert's rows to be multiplied at once, and to leave the window."""
+    model, tokens = tiny_model(family), TOKENS[: 70 if family == "gpt-oss" else 12]
+    with load(model.gguf(quant), backend) as runner:
+        logits, expected = prefill_then_decode(runner, tokens, 5), model.logits(tokens)
+    for part in (slice(0, 7), slice(-12, -5), slice(-5, None)):
+        assert typical_error(logits[part], expected[part]) < (0.004 if quant == "f16" else 2 * INT8_TOLERANCE)
+
+
+@pytest.mark.parametrize("backend", ["cpu", GPU])
+def test_window_counts_a_trees_ancestors_not_its_slots(tiny_model, backend):
+    model, trunk, branch = tiny_model("gpt-oss"), TOKENS[:60], TOKENS[60:66]
+    rows = [Row(branch[0], 0, 60, 60, NO_PARENT, True)]
+    for depth, token in enumerate(branch[1:], 1):
+        parent = len(rows) - 1
+        for sibling in (1, 2, 3, token):
+            rows.append(Row(sibling, 0, 60 + depth, 60 + len(rows), parent, True))
+    with load(model.gguf(), backend) as runner:
+        feed(runner, trunk)
+        runner.forward(rows, [list(range(runner.kv_pages))])
+        logits = np.array([runner.logits(4 * depth) for depth in range(6)])
+    assert typical_error(logits, model.logits(trunk + branch)[60:]) < 0.004
+
+
+@pytest.mark.parametrize("cache", CACHES)
+def test_cache_size_changes_no_bit(qwen, resident, cache):
+    backend, expected = resident
+    logits, counts = run(qwen, backend, CACHES[cache], jitter_us=300)
+    np.testing.assert_array_equal(logits, expected)
+    assert (counts.drive_bytes > 0) == (counts.uses_c > 0) == ("ram" not in cache)
+    assert counts.link_bytes > 0
+
+
+@pytest.mark.parametrize("slots", [1, 4, 20])
+def test_cpu_computes_in_place_beside_streamed_attention(qwen, slots):
+    logits, counts = run(qwen, "cpu", caches(0, slots, wave=0), tiers=(0, 1, 1), slots=0, jitter_us=300)
+    np.testing.assert_array_equal(logits, run(qwen, "cpu", RESIDENT)[0])
+    assert counts.link_bytes == 0 < counts.drive_bytes
+
+
+@pytest.mark.parametrize("cache", ["ram", "all three", "one slot each"])
+def test_cpu_and_link_share_the_experts_in_ram(qwen, resident, cache):
+    backend, expected = resident
+    logits, counts = run(qwen, backend, CACHES[cache], rates=Contention(2e9, 1e9), jitter_us=300)
+    assert typical_error(logits, expected) <= (0 if backend == "cpu" else INT8_TOLERANCE)
+    if cache == "ram":
+        assert counts.cpu_bytes > 0 < counts.link_bytes
+
+
+def test_the_faster_path_gets_the_work(qwen):
+    def decoding(rates):
+        with load(qwen, "cpu", experts=CACHES["ram"], rates=rates) as runner:
+            prefill_then_decode(runner, TOKENS[:3], 3)
+            return runner.expert_counts
+
+    assert decoding(Contention(1e10, 1e6)).link_bytes == 0
+    assert decoding(Contention(1e6, 1e10)).cpu_bytes == 0
+
+
+def test_a_chunk_reads_each_expert_once(qwen):
+    with load(qwen, "cpu", experts=caches(0, 1)) as runner:
+        feed(runner, TOKENS)
+        (pool,) = runner.plan.experts.pools
+        used = sum(len(np.unique(layer)) for layer in runner.routes())
+        assert used - 1 <= runner.expert_counts.drive_bytes / pool.expert_bytes <= used
+        assert runner.expert_counts.link_bytes == used * pool.slot_bytes
+
+
+@pytest.mark.parametrize("backend", ["cpu", GPU])
+def test_experts_that_stay_in_use_rise_to_the_device(qwen, backend):
+    with load(qwen, backend, experts=caches(12, 6), jitter_us=200) as runner:
+        answers, hits = [], []
+        for _ in range(40):
+            before = runner.expert_counts
+            answers.append(next(logits_from(runner, [5])))
+            hits.append(runner.expert_counts.since(before).hit_rates["A"])
+    assert hits[0] < 0.7
+    assert hits[-1] == 1
+    np.testing.assert_array_equal(answers[-1], answers[0])
+
+
+def test_saved_usage_decides_what_is_loaded(qwen):
+    with load(qwen, "cpu") as runner:
+        feed(runner, [5])
+        shares = np.zeros((3, 12))
+        np.put_along_axis(shares, runner.routes()[:, 0], 1, axis=1)
+    with load(qwen, "cpu", experts=caches(12, 1, usage=ExpertUsage(100, shares.ravel().tolist()))) as runner:
+        assert runner.plan.experts.hit_rates["A"] == 1
+        feed(runner, [5])
+        assert runner.expert_counts.hit_rates["A"] == 1
+
+
+@pytest.mark.parametrize("backend", ["cpu", GPU])
+def test_experts_that_are_not_aligned_in_the_file(qwen, tmp_path, backend):
+    source = gguf.GGUFReader(qwen)
+    for padding in range(1, 17):
+        writer = gguf.GGUFWriter(path := tmp_path / f"{padding}.gguf", "qwen3moe")
+        writer.add_custom_alignment(8)
+        writer.add_name("x" * padding)
+        for key, field in source.fields.items():
+            if key.startswith("qwen3moe."):
+                writer.add_key_value(key, field.contents(), field.types[0])
+        for tensor in source.tensors:
+            writer.add_tensor(tensor.name, tensor.data, raw_dtype=tensor.tensor_type)
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_tensors_to_file()
+        writer.close()
+        if GgufFile.open(path).tensors["blk.0.ffn_up_exps.weight"].offset % 16:
+            break
+    else:
+        pytest.fail("no file was misaligned")
+    np.testing.assert_array_equal(run(path, backend, CACHES["all three"])[0], run(qwen, backend, RESIDENT)[0])
+
+
+@pytest.mark.parametrize("backend", ["cpu", GPU])
+def test_failed_read_fails_the_pass_and_leaves_no_wrong_expert(qwen, tmp_path, backend):
+    path = shutil.copy2(qwen, tmp_path / "copy.gguf")
+    content, status = path.read_bytes(), path.stat()
+    with load(path, backend, experts=CACHES["all three"]) as runner:
+        expected = prefill_then_decode(runner, TOKENS[:20], 4)
+        truncate(path)
+        with pytest.raises(EngineError, match="was changed"):
+            feed(runner, TOKENS[:20])
+        with path.open("r+b") as file:
+            file.write(content)
+        os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
+        np.testing.assert_array_equal(prefill_then_decode(runner, TOKENS[:20], 4), expected)
+
+
+def test_router_that_gives_nan_is_an_error(qwen, tmp_path):
+    path = shutil.copy(qwen, tmp_path / "spoilt.gguf")
+    router = GgufFile.open(path).tensors["blk.1.ffn_gate_inp.weight"]
+    with path.open("r+b") as file:
+        file.seek(router.offset + 7 * router.row_bytes)
+        file.write(b"\xff" * 4)
+    with load(path, "cpu") as runner, pytest.raises(EngineError, match="NaN"):
+        feed(runner, [1, 2])
+
+
+def test_usage_survives_a_restart_and_damage(qwen, tmp_path):
+    env = environment(NTX_STORE=str(tmp_path))
+    first = run_json(qwen, "-p", "Hello", "-n", 12, "--temp", 0, "--lookup", env=env)
+    (saved,) = tmp_path.rglob(".experts/*.json")
+    rows = json.loads(saved.read_text())["rows"]
+    assert f"from {rows} earlier tokens" in ntx("plan", qwen, *SMALL, env=env).stdout
+
+    saved.write_text("{")
+    assert run_json(qwen, "-p", "Hello", "-n", 12, "--temp", 0, env=env)["tokens"] == first["tokens"]
+    assert json.loads(saved.read_text())["rows"] > 12
+
+    saved.write_text(newer := '{"version": 2}')
+    assert "usage version 2" in ntx("run", qwen, *SMALL, "-p", "Hello", "-n", 1, env=env).stderr
+    assert saved.read_text() == newer
+
+
+def test_bench_tells_where_experts_were_found(qwen):
+    result = ntx("bench", qwen, *SMALL, "--vram", "3500K", "-p", 32, "-n", 8, "--json")
+    found = json.loads(result.stdout)["experts"]
+    assert 0 < found["hit_rates"]["A"] < sum(found["hit_rates"].values()) == pytest.approx(1)
+    assert found["bytes_per_token"]["link"] > 0
+
+
+def test_options_for_whole_layers_are_refused(qwen):
+    assert_refused(ntx("run", qwen, *SMALL, "-p", "Hi", "--requant", "q4_0"), 2, "mixture of experts")
