@@ -61,7 +61,15 @@ def as_yaml(variables: Mapping[str, object]) -> str:
         if isinstance(value, list):
             return yaml.SequenceNode(_YAML_TAG + "seq", [node(item) for item in value])
         if isinstance(value, str):
-            return yaml.ScalarNode("!unsafe", value, style='"')
+            return yaml.ScalarNode("!unsafe", _as_ansible_reads(value), style='"')
         return yaml.representer.SafeRepresenter().represent_data(value)
 
     return str(yaml.serialize(node(variables)))
+
+
+def _as_ansible_reads(name: str) -> str:
+    """Ansible runs in a UTF-8 locale whatever ours is, and must arrive at the same bytes."""
+    try:
+        return os.fsencode(name).decode("utf-8")
+    except UnicodeError:
+        raise SetupError(f"{name!r} is not in UTF-8, which Ansible needs. Rename it.") from None

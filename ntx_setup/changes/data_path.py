@@ -5,7 +5,7 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from ntx_setup.changes import engine
+from ntx_setup.changes import engine, vfio
 from ntx_setup.changes.changes import Changes
 from ntx_setup.changes.files import put_file
 from ntx_setup.changes.planning import DRIVE_SOURCES, PlanRequest
@@ -33,7 +33,7 @@ def apply(
         return
     request = PlanRequest(model, plan_options or {})
     serials = sorted(changes.journal.of_kind("drive"))
-    overwrite = sorted(str(serial).strip() for serial in overwrite_serials)
+    overwrite = sorted(vfio.listed(overwrite_serials))
     drives = [drive for drive in probe_drives(changes.system) if drive.serial in serials]
     record = {
         "service": service,

@@ -49,13 +49,14 @@ def apply(
     if not model:
         return
     system, request = changes.system, PlanRequest(model, plan_options or {})
+    port = int(port)  # before ansible-core 2.19, a template gives a string even after `| int`
     if not 0 < port < 65536:
         raise UsageError(f"{port} is not a port. Choose one from 1 to 65535.")
     if changes.dry_run and not find_engine(system):
         changes.notes.append("The tier config and the service will be written once the engine is installed.")
         return
     engine = request.command(system)[0]
-    record = {"planned_for": request.fingerprint(system), "host": host, "port": port}
+    record = {"planned_for": request.fingerprint(system), "host": str(host), "port": port}
     if reason := _why_root(changes, request):
         changes.notes.append(f"The service runs as root, with few capabilities, because {reason}.")
         user = "root"

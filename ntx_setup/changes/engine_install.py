@@ -42,7 +42,7 @@ def apply(changes: Changes, *, package: str) -> None:
 def undo(changes: Changes, folder: str, record: Record) -> None:
     system = changes.system
     for link in record["links"]:
-        if system.link(link) == _LINKS[link]:
+        if system.link(link) == _LINKS.get(link):
             changes.act(f"remove {link}", partial(system.remove, link))
     if record["is_ours"] and system.exists(folder):
         changes.act(f"remove {folder}", partial(_remove_environment, system, folder))

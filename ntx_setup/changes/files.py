@@ -18,6 +18,10 @@ def block(text: str) -> str:
     return BEGIN + text + END
 
 
+def text_before_block(text: str) -> str:
+    return _parts(text)[0]
+
+
 def put_file(
     changes: Changes, name: str, text: str, *, then: Sequence[str] = (), inert: bool = False
 ) -> bool:
@@ -32,7 +36,7 @@ def put_file(
     if ours == text:
         return False
     if record and current is not None and _was_edited(current, record):
-        if _digest(text) == record["written"][-1]:
+        if [_digest(text)] == record["written"][-1:]:
             changes.notes.append(f"{name} has been edited since ntx-setup wrote it, and is left as it is.")
             return False
         _keep_copy(changes, name, current)
@@ -48,7 +52,8 @@ def put_file(
 
 def undo_file(changes: Changes, name: str, record: Record) -> None:
     current, original = changes.system.read(name), record["original"]
-    if current == original:
+    if current == original:  # the user may have removed our file, and not run the command
+        changes.owe(record["then"])
         return
     if current is not None and _was_edited(current, record):
         if record["inert"] and original is None:
@@ -57,7 +62,7 @@ def undo_file(changes: Changes, name: str, record: Record) -> None:
         _keep_copy(changes, name, current)
     head, _, tail = _parts(current or "")
     changes.owe(record["then"])
-    _replace(changes, name, current, head + (original or "") + tail or original)
+    _replace(changes, name, current, head + _parts(original or "")[1] + tail if head or tail else original)
 
 
 def take_back_file(changes: Changes, name: str) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from ntx.errors import UsageError
 from ntx.sizes import GIB, MIB, format_size, parse_size
+from ntx_setup import cmdline
 from ntx_setup.changes import kernel_arguments
 from ntx_setup.changes.changes import Changes
 from ntx_setup.changes.journal import Record
@@ -13,6 +14,7 @@ from ntx_setup.probe.memory import Memory, pool_size_file, probe_memory
 
 PAGE_NAMES = {2 * MIB: "2M", GIB: "1G"}
 _DRIVER_BYTES = 18 * MIB  # the queues and buffers of each bound drive
+_LEFT_TO_RUNNING_PROGRAMS = 256 * MIB
 
 
 def page_bytes_of(page_size: str) -> int:
@@ -21,10 +23,10 @@ def page_bytes_of(page_size: str) -> int:
     return parse_size(page_size)
 
 
-def room_for_hugepages(memory: Memory, page_bytes: int) -> int:
-    """The largest pool that leaves the system a tenth of its RAM, and at least 1 GiB."""
-    other_pools = sum(pool.page_bytes * pool.pages for pool in memory.pools if pool.page_bytes != page_bytes)
-    return max(0, memory.total - other_pools - max(GIB, memory.total // 10))
+def bytes_of(amount: str, page_bytes: int) -> int:
+    if amount.isdecimal() and 0 < parse_size(amount) < page_bytes:
+        raise UsageError(f"Give the pool's size, such as 16G, not a number of pages such as {amount}.")
+    return parse_size(amount)
 
 
 def apply(
@@ -52,8 +54,7 @@ def apply(
     replaced = {
         size: old for size, old in changes.journal.of_kind("hugepages").items() if f"hugepages {size}" != key
     }
-    memory.pools = [pool for pool in memory.pools if PAGE_NAMES.get(pool.page_bytes) not in replaced]
-    most = room_for_hugepages(memory, page_bytes) // page_bytes
+    most = _room(changes, memory, page_bytes, replaced) // page_bytes
 
     if amount == "plan":
         if changes.dry_run and not find_engine(system):
@@ -66,7 +67,7 @@ def apply(
             changes.notes.append("The model's plan has no use for more hugepages.")
             return
     else:
-        record = {"original": record["original"], "pages": -(-parse_size(amount) // page_bytes)}
+        record = {"original": record["original"], "pages": -(-bytes_of(amount, page_bytes) // page_bytes)}
         if record["pages"] > most:
             raise SetupError(
                 f"{amount.upper()} of hugepages would leave the system too little of its "
@@ -83,7 +84,12 @@ def apply(
     changes.record(key, record)
     # A pool that came out short is not asked for again: only a reboot cures fragmentation.
     if reserved != pages and (is_new or not (booted_with_them or "hugepages" in changes.reboot_reasons)):
-        reserved = _resize(changes, page_bytes, pages)
+        # The kernel would grant its last free page, and then kill a program that asks for one more.
+        spare = max(0, probe_memory(system).available - _LEFT_TO_RUNNING_PROGRAMS)
+        if (pages - reserved) * page_bytes <= spare:
+            reserved = _resize(changes, page_bytes, pages)
+        else:
+            changes.notes.append("Running programs hold too much RAM for the pool to grow before a reboot.")
     shortfall = f"{reserved} of {pages} hugepages are reserved" if reserved < pages else ""
     changes.set_reboot_reason("hugepages", "" if booted_with_them else shortfall)
 
@@ -92,6 +98,17 @@ def undo(changes: Changes, size: str, record: Record) -> None:
     reserved = changes.system.number(pool_size_file(parse_size(size))) or 0
     if reserved != record["original"] and reserved <= record["pages"]:  # a larger pool is the user's doing
         _resize(changes, parse_size(size), record["original"])
+
+
+def _room(changes: Changes, memory: Memory, page_bytes: int, replaced: Mapping[str, Record]) -> int:
+    """The largest pool that leaves the system a tenth of its RAM and 1 GiB, now and at the next boot."""
+    pools = {pool.page_bytes: pool.pages for pool in memory.pools}
+    pools |= {parse_size(size): old["original"] for size, old in replaced.items()}
+    for words in kernel_arguments.users_lines(changes):
+        for size, pages in cmdline.reserved_pages(words).items():
+            pools[size] = max(pools.get(size, 0), pages)
+    other_pools = sum(size * pages for size, pages in pools.items() if size != page_bytes)
+    return max(0, memory.total - other_pools - max(GIB, memory.total // 10))
 
 
 def _from_plan(changes: Changes, record: Record, request: PlanRequest, page_bytes: int, most: int) -> Record:

@@ -73,7 +73,7 @@ def undo(changes: Changes, subject: str, record: Record) -> None:
 
 
 def write_at_boot(system: System) -> list[str]:
-    settings = stored.load(system, SETTINGS)
+    settings = stored.load(system, SETTINGS, {"keys": {str: str}, "vram": {str: int}})
     keys, messages = settings.get("keys", {}), []
     if STATIC_BAR1_KEY in keys and (obstacle := _obstacle(system, settings["vram"])):
         del keys[STATIC_BAR1_KEY]

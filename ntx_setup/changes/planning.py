@@ -3,6 +3,7 @@
 import hashlib
 import json
 import sys
+import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -56,7 +57,10 @@ class PlanRequest:
         return [engine, "plan", self.model, *(flag for flag in self.flags() if flag not in too_early)]
 
     def plan(self, system: System) -> dict[str, Any]:
-        return dict(json.loads(system.run(*self.command(system), "--json")))
+        """The server's plan. Only one that writes a config leaves room for what the server itself holds."""
+        with tempfile.TemporaryDirectory(prefix="ntx-setup-") as scratch:
+            options = ("--json", f"--write-config={scratch}/config.toml")
+            return dict(json.loads(system.run(*self.command(system), *options)))
 
     def flags(self) -> list[str]:
         return [

@@ -13,5 +13,5 @@ def apply(
     """The distribution and the privileges are checked before every step, this one included."""
     if model:
         PlanRequest(model, {}).fingerprint(changes.system)
-    for name in drives:
+    for name in vfio.listed(drives):
         vfio.judge(changes, name, confirmed_serials)

@@ -49,6 +49,10 @@ def apply(changes: Changes, *, uninstall: bool = False) -> None:
                 changes.forget(f"{kind} {subject}")
             except SetupError as error:  # a drive that is busy must not keep the kernel arguments in place
                 failures.append(str(error))
-    changes.settle()
+    try:
+        changes.settle()
+    except SetupError as error:
+        failures.append(str(error))
     if failures:
-        raise SetupError("\n".join([*failures, "The rest was undone. Mend this, then revert again."]))
+        ending = "The rest was undone. Mend this, then revert again."
+        raise SetupError("\n".join([*dict.fromkeys(failures), ending]))

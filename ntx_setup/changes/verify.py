@@ -25,7 +25,7 @@ class Promise:
 def apply(changes: Changes, *, wait_s: int = 0, unless_reboot_pending: bool = False) -> None:
     if unless_reboot_pending and (changes.reboot_reasons or changes.dry_run):
         return
-    found = list(promises(changes, wait_s))
+    found = list(promises(changes, int(wait_s)))  # a string, before ansible-core 2.19
     if broken := [promise for promise in found if not promise.is_kept]:
         lines = [f"Not live: {promise.subject}. {promise.remedy}" for promise in broken]
         raise SetupError("\n".join(lines + ["A reboot is pending."] * bool(changes.reboot_reasons)))

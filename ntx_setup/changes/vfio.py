@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from ntx.errors import NtxError
+from ntx.errors import NtxError, UsageError
 from ntx_setup import stored
 from ntx_setup.changes import binding, iommu
 from ntx_setup.changes.changes import Changes
 from ntx_setup.changes.files import put_file
-from ntx_setup.changes.journal import Record
+from ntx_setup.changes.journal import DRIVE_FIELDS, Record
 from ntx_setup.changes.units import put_agent, put_unit
 from ntx_setup.changes.users import SERVICE_USER, user_id
 from ntx_setup.errors import SetupError
@@ -47,12 +47,12 @@ def apply(
     system = changes.system
     awaits_iommu = iommu.comes_on_at_reboot(changes) or (changes.dry_run and iommu_mode == "passthrough")
     # Every drive is judged before any is touched.
-    judged = [judge(changes, name, confirmed_serials) for name in drives]
+    judged = [judge(changes, name, confirmed_serials) for name in listed(drives)]
     records = {drive.serial: record for drive, record in judged}
     for drive, _ in judged:
         record = records[drive.serial]
         accepted = accept_no_dma_protection or record.get("accept_no_dma_protection", False)
-        record |= {"accept_no_dma_protection": accepted, "user": user}
+        record |= {"accept_no_dma_protection": accepted, "user": str(user)}
         if not (drive.pci.group or accepted or awaits_iommu):
             raise SetupError(binding.NO_IOMMU)
 
@@ -76,6 +76,14 @@ def apply(
         grant_access(changes)
 
 
+def listed(names: str | Sequence[object]) -> list[str]:
+    """Drives as Ansible hands them over: `-e NAME=a,b` gives one string, and YAML makes numbers."""
+    items = names.split(",") if isinstance(names, str) else names
+    if numbers := [item for item in items if isinstance(item, float)]:
+        raise UsageError(f"YAML has read a drive's name as the number {numbers[0]}. Put it in quotes.")
+    return [str(item).strip() for item in items]
+
+
 def judge(changes: Changes, name: str, confirmed_serials: Sequence[str]) -> tuple[Drive, Record]:
     """Refuse a drive, or return it with the record that binding it would leave."""
     system = changes.system
@@ -93,7 +101,7 @@ def judge(changes: Changes, name: str, confirmed_serials: Sequence[str]) -> tupl
     signatures = binding.require_idle(system, drive)
     if not drive.serial or [other.serial for other in probe_drives(system)].count(drive.serial) > 1:
         raise SetupError(f"{drive.label} has no serial of its own, so it could not be told apart at boot.")
-    confirmed = drive.serial in [str(serial).strip() for serial in confirmed_serials]
+    confirmed = drive.serial in listed(confirmed_serials)
     if not confirmed and set(signatures) - set(record.get("signatures", [])):
         raise SerialNeededError(drive, signatures)
     return drive, record | {"signatures": signatures}
@@ -127,7 +135,7 @@ def grant_access(changes: Changes) -> None:
 
 def bind_at_boot(system: System) -> list[str]:
     """Each drive is judged again: it may have been formatted or put to use since it was chosen."""
-    wanted: dict[str, Any] = stored.load(system, SETTINGS).get("drives", {})
+    wanted: dict[str, Any] = stored.load(system, SETTINGS, {"drives": {str: DRIVE_FIELDS}}).get("drives", {})
 
     def present() -> list[Drive]:
         return [drive for drive in probe_drives(system) if drive.bound_by_ntx or drive.namespaces]

@@ -55,7 +55,7 @@ def apply(
     """Make the changes that the flags name, and no others."""
     from ntx.plan.options import RuntimeOptions
     from ntx_setup.changes import iommu as iommu_step
-    from ntx_setup.changes.hugepages import PAGE_NAMES, page_bytes_of
+    from ntx_setup.changes.hugepages import PAGE_NAMES, bytes_of, page_bytes_of
     from ntx_setup.changes.steps import require_changeable
     from ntx_setup.playbooks import run_playbook
 
@@ -64,10 +64,12 @@ def apply(
     hugepages = (hugepages or ("plan" if model else "keep")).lower()
     if hugepages == "plan" and not model:
         raise UsageError("--hugepages plan needs --model.")
-    for size in filter(None, (vram, ram, None if hugepages in ("plan", "keep") else hugepages)):
+    for size in filter(None, (vram, ram)):
         parse_size(size)
     RuntimeOptions(device=device, source=source, ctx=ctx)
-    page_size = PAGE_NAMES[page_bytes_of(hugepage_size)]
+    page_bytes = page_bytes_of(hugepage_size)
+    if hugepages not in ("plan", "keep"):
+        bytes_of(hugepages, page_bytes)
     if not any((model, drive, patch_driver, static_bar1, build_tools, iommu != "keep", hugepages != "keep")):
         raise UsageError("No change was named. See `ntx-setup apply --help`, or run `ntx-setup` to be asked.")
     plan_options = {"vram": vram, "ram": ram, "ctx": ctx, "device": device, "source": source}
@@ -82,7 +84,7 @@ def apply(
         "ntx_data_path_overwrite_serials": overwrite_serial or [],
         "ntx_accept_no_dma_protection": accept_no_dma_protection,
         "ntx_hugepages_amount": hugepages,
-        "ntx_hugepages_page_size": page_size,
+        "ntx_hugepages_page_size": PAGE_NAMES[page_bytes],
         "ntx_nvidia_patch": patch_driver,
         "ntx_nvidia_static_bar1": static_bar1,
         "ntx_packages_build_tools": build_tools,

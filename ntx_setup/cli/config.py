@@ -117,7 +117,11 @@ def _with_drafting(gguf: "GgufFile", options: RuntimeOptions) -> tuple["Setup", 
     else:
         candidates += [listing.path for listing in list_models() if listing.path]
     planned = functools.partial(prepare, gguf, for_server=True)
-    advised, remark = advise_drafting(gguf, planned(options).plan, options, candidates)
+    setup = planned(options)
+    advised, remark = advise_drafting(gguf, setup.plan, options, candidates)
+    if advised == options:
+        return setup, [remark] * bool(remark)
+    del setup  # drafting needs another plan, which must find the device and the drives free
     try:
         return planned(advised), [remark] * bool(remark)
     except BudgetError:

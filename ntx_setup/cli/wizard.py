@@ -50,6 +50,11 @@ def wizard(
     from ntx_setup.probe.capture import read_host
 
     system = System()
+    if root is None:
+        try:
+            require_changeable(system)
+        except NtxError as refusal:  # before the questions and a download, not only after them
+            print(f"The wizard can only advise here. {refusal}")
     if root is None and system.is_privileged and _carry_on(system):
         return
     if root is None and system.is_privileged:  # in root's home, the service could not read a download

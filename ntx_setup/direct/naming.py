@@ -30,7 +30,7 @@ def _address_of(name: str) -> str:
         drive = find_drive(system, name)
     except UsageError:
         # A bound drive has lost its device name. That name serves while no other drive has taken it.
-        known = Journal(system).of_kind("drive")
+        known = Journal(system).of_kind("drive") if system.is_privileged else {}  # only root can read it
         serials = [serial for serial, record in known.items() if record["named"] == name]
         if len(serials) != 1:
             raise

@@ -10,7 +10,7 @@ from functools import cached_property
 
 from ntx_setup import cmdline
 from ntx_setup.probe.drives import BLOCKS, Drive
-from ntx_setup.system import System
+from ntx_setup.system import System, decode, encode
 
 # These stay part of something larger even while nothing has them open.
 _MEMBERSHIPS = {
@@ -103,12 +103,15 @@ class UsageProbe:
                 usage.uses.append(Use(device, kind))
 
     def _names_device(self, source: str, device: str, properties: dict[str, str]) -> bool:
-        source = re.sub(r"\\([0-7]{3})", lambda escape: chr(int(escape[1], 8)), source).replace('"', "")
+        source = _unescape(source, rb"\\([0-3][0-7]{2})", 8).partition("\0")[0]
+        source = re.sub(r"""^(\w+=)'(.*)'$""", r"\1\2", source.replace('"', ""))
         source = re.sub(r"^/dev/disk/by-(uuid|label|partuuid|partlabel)/", r"\1=", source)
         tag, _, value = source.partition("=")
         if tag.upper() in _TAGS:
             known = properties.get(_TAGS[tag.upper()])
             return known is not None and _unescape(known).lower() == _unescape(value).lower()
+        if re.fullmatch(r"[0-9]+:[0-9]+", source):  # resume= also takes a device number
+            return source == self._system.value(f"{BLOCKS}/{device}/dev")
         path = f"/dev/disk/by-id/{value}" if tag.upper() == "ID" else source
         return path.startswith("/dev/") and self._system.resolve(path) == f"/dev/{device}"
 
@@ -167,7 +170,8 @@ class UsageProbe:
         ]
 
     def _table(self, name: str) -> list[list[str]]:
-        rows = (line.split() for line in self._system.value(name).splitlines())
+        # A label may hold any other kind of space.
+        rows = (re.findall(r"[^ \t\r]+", line) for line in self._system.value(name).split("\n"))
         return [row for row in rows if row and not row[0].startswith("#")]
 
 
@@ -175,5 +179,6 @@ def _pairs(text: str, prefix: str = "") -> dict[str, str]:
     return dict(re.findall(rf"^{prefix}(\w+)=(.*)$", text, re.MULTILINE))
 
 
-def _unescape(text: str) -> str:
-    return re.sub(r"\\x([0-9a-f]{2})", lambda escape: chr(int(escape[1], 16)), text)
+def _unescape(text: str, escape: bytes = rb"\\x([0-9a-f]{2})", base: int = 16) -> str:
+    """An escape stands for a byte, and it takes several to make an accented letter."""
+    return decode(re.sub(escape, lambda match: bytes([int(match[1], base)]), encode(text)))

@@ -60,9 +60,15 @@ def find_drive(system: System, name: str) -> Drive:
         for drive in drives:
             if wanted in drive.partitions:
                 raise UsageError(f"{name} is a partition. Only a whole drive can be bound: {drive.label}.")
+            # With native multipath, controller nvme1 need not be the drive that holds nvme1n1.
+            if matches and drive not in matches and any(n.startswith(f"{wanted}n") for n in drive.namespaces):
+                raise UsageError(
+                    f"{name} is the controller of {matches[0].label}, but looks like a name of "
+                    f"{drive.label}. Give the serial."
+                )
     if len(matches) > 1:
         labels = " and ".join(drive.label for drive in matches)
-        raise UsageError(f"{name} names both {labels}. Remove one, or give a PCI address.")
+        raise UsageError(f"{name} names both {labels}. They cannot be told apart, so take one out.")
     if not matches:
         known = "; ".join(drive.label for drive in drives) or "none"
         raise UsageError(f"No NVMe drive is called {name!r}. This host has: {known}.")

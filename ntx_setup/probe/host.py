@@ -27,6 +27,12 @@ class Host:
     has_cufile: bool
     live: LiveFacts
 
+    def __post_init__(self) -> None:
+        if any(
+            drive.pci.address not in self.usage for drive in self.drives
+        ):  # only in a capture that was edited
+            raise ValueError("the use of a drive is missing")
+
     @property
     def gpus(self) -> list[PciDevice]:
         return [device for device in self.devices.values() if device.is_nvidia_gpu]

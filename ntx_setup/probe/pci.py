@@ -22,6 +22,10 @@ class Link:
     gigatransfers: float
     lanes: int
 
+    def __post_init__(self) -> None:
+        if not (self.gigatransfers > 0 and self.lanes > 0):  # only in a capture that was edited
+            raise ValueError("a link has a speed and lanes")
+
     @property
     def bytes_per_s(self) -> float:
         """After line coding, before packet overhead."""
@@ -128,7 +132,7 @@ def explain_shared_group(device: PciDevice, blockers: list[PciDevice]) -> tuple[
 def _link(system: System, prefix: str) -> Link | None:
     speed = re.match(r"\d+(\.\d+)?", system.value(f"{prefix}_speed"))
     lanes = system.number(f"{prefix}_width")
-    return Link(float(speed[0]), lanes) if speed and lanes and lanes <= 32 else None
+    return Link(float(speed[0]), lanes) if speed and float(speed[0]) and lanes and 0 < lanes <= 32 else None
 
 
 def _bar1(system: System, folder: str) -> tuple[int, int]:

@@ -92,7 +92,7 @@ def _os_release(system: System) -> dict[str, str]:
 
 
 def _confinement(system: System, kernel: str) -> str:
-    if "microsoft" in kernel.lower():
+    if "microsoft" in kernel.lower() or system.exists("/run/WSL"):  # a kernel built at home has any name
         return "WSL"
     markers = ("/.dockerenv", "/run/.containerenv", "/run/systemd/container")
     return "a container" if any(map(system.exists, markers)) else ""

@@ -20,6 +20,10 @@ class Toolchain:
     clashing_functions: list[str]
     has_header_shim: bool
 
+    def __post_init__(self) -> None:
+        if not re.fullmatch(r"(\d+\.\d+)?", self.cuda):  # only in a capture that was edited
+            raise ValueError("CUDA's version is two numbers")
+
 
 def probe_toolchain(system: System) -> Toolchain:
     folders = ["/usr/local/cuda/include", *reversed(system.glob("/usr/local/cuda-*/include")), "/usr/include"]

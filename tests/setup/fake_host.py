@@ -81,7 +81,7 @@ class FakeHost(System):
         return {path.relative_to(self.root): path.is_file() and path.read_bytes() for path in paths}
 
     def boot_entry(self):
-        return self.value("/boot/grub/grub.cfg").partition(" ro ")[2].partition("\n")[0].strip()
+        return self.read("/boot/grub/grub.cfg").partition(" ro ")[2].partition("\n")[0].strip()
 
     def reboot(self):
         self.put({"/proc/cmdline": f"root=/dev/sda1 ro {self.boot_entry()}"})
@@ -147,7 +147,7 @@ class FakeHost(System):
 
     def attempt(self, *command, env=None):
         if command[0] == "sh":  # only ever sources this tree's GRUB settings
-            return subprocess.run(command, capture_output=True, text=True)
+            return subprocess.run(command, capture_output=True, text=True, errors="surrogateescape")
         self._effect()
         self.commands.append(" ".join(command))
         answer = self.tools.get(command[0], lambda *_: 127)(*command[1:])
@@ -178,10 +178,11 @@ class FakeHost(System):
             self.path(name) for name in ["/etc/default/grub", *self.glob("/etc/default/grub.d/*.cfg")]
         ]
         generated = subprocess.run(["sh", "-ec", MKCONFIG, "sh", *settings], capture_output=True)
-        self.put({"/boot/grub/grub.cfg": generated.stdout})
+        if generated.returncode == 0:
+            self.put({"/boot/grub/grub.cfg": generated.stdout})
         return generated.returncode or ""
 
-    def _systemctl(self, verb, *words):
+    def _systemctl(self, verb="", *words):
         unit = words[-1] if words else ""
         if verb == "enable":
             target = self.value(f"/etc/systemd/system/{unit}").rpartition("WantedBy=")[2]

@@ -1,27 +1,8 @@
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
+from ntx.sizes import GIB, MIB
 from ntx_setup import cmdline
-
-PASSTHROUGH = ["intel_iommu=on", "iommu=pt"]
-SMALL_PAGES = ["hugepagesz=2M", "hugepages=64"]
-WORDS = (
-    *(
-        "quiet",
-        "ro",
-        'acpi_osi="Windows 2020"',
-        'x="a intel_iommu=off b"',
-        "intel_iommu=off",
-        "intel-iommu=on",
-    ),
-    *("intel_iommu=off,igfx_off", "iommu=pt", "iommu=soft", "amd_iommu=off", "hugepages=4", "hugepages=64"),
-    *("hugepagesz=1G", "hugepagesz=2048k", "default_hugepagesz=1G", "--"),
-)
-lines = st.lists(st.tuples(st.sampled_from(WORDS), st.sampled_from([" ", "  ", "\t"])), max_size=8).map(
-    lambda pairs: "".join(word + space for word, space in pairs).rstrip()
-)
-requests = st.sampled_from([PASSTHROUGH, ["intel_iommu=off"], SMALL_PAGES, SMALL_PAGES + PASSTHROUGH])
+from tests.setup.properties import PASSTHROUGH, SMALL_PAGES
 
 
 @pytest.mark.parametrize(
@@ -52,25 +33,22 @@ def test_edit(line, wanted, expected):
     assert cmdline.edit_line(line, wanted) == expected
 
 
-@settings(derandomize=True, deadline=None, max_examples=300)
-@given(lines, requests)
-def test_an_edit_satisfies_once_and_is_undone(line, wanted):
-    edited = cmdline.edit_line(line, wanted)
-    assert cmdline.satisfies(edited, wanted)
-    assert cmdline.edit_line(edited, wanted) == edited
-    assert cmdline.undo_edit(edited, line, wanted) == line
-
-    def foreign(text):
-        return [word for word in cmdline.split(text) if word.startswith(("quiet", "ro", "acpi", "x=", "--"))]
-
-    assert foreign(edited) == foreign(line)
-
-
-@settings(derandomize=True, deadline=None, max_examples=300)
-@given(lines, requests)
-def test_undo_keeps_a_word_added_since(line, wanted):
-    undone = cmdline.undo_edit(f"mine=1 {cmdline.edit_line(line, wanted)}", line, wanted)
-    assert sorted(cmdline.split(undone)) == sorted(["mine=1", *cmdline.split(line)])
+@pytest.mark.parametrize(
+    ("before", "changed", "undone"),
+    [
+        ("a iommu=soft b", "new a b {}", "new a iommu=soft b"),
+        ("hugepages=512", "default_hugepagesz=1G {}", "default_hugepagesz=1G hugepagesz=2M hugepages=512"),
+        (
+            "hugepagesz=1G",
+            "hugepagesz=1G {} hugepages=512",
+            f"hugepagesz=1G {' '.join(SMALL_PAGES)} hugepages=512",
+        ),
+        ("hugepages=512", "hugepages=9 {}", "hugepages=9"),
+    ],
+)
+def test_undo_keeps_the_meaning_of_words_added_since(before, changed, undone):
+    wanted = PASSTHROUGH + SMALL_PAGES
+    assert cmdline.undo_edit(changed.format(" ".join(wanted)), before, wanted) == undone
 
 
 def test_undo_puts_a_pool_back_in_its_order():
@@ -79,3 +57,29 @@ def test_undo_puts_a_pool_back_in_its_order():
         cmdline.undo_edit(cmdline.edit_line(before, SMALL_PAGES) + " new", before, SMALL_PAGES)
         == f"{before} new"
     )
+
+
+@pytest.mark.parametrize(
+    ("line", "pages"),
+    [
+        # The first five are the examples in the kernel's admin-guide/mm/hugetlbpage.rst.
+        ("hugepagesz=2M hugepages=512", {2 * MIB: 512}),
+        ("hugepages=256 hugepagesz=2M hugepages=512", {2 * MIB: 256}),
+        ("hugepagesz=2M hugepages=0:1,1:2", {2 * MIB: 3}),
+        ("default_hugepagesz=2M hugepages=256", {2 * MIB: 256}),
+        ("hugepages=256 default_hugepagesz=2M", {2 * MIB: 256}),
+        ("hugepages=4 default_hugepagesz=1GB hugepagesz=2MiB hugepages=9", {GIB: 4, 2 * MIB: 9}),
+        ("default_hugepagesz=1G hugepagesz=1G hugepages=4 hugepages=5", {GIB: 4}),
+        ("hugepages=4 hugepagesz=1G", {2 * MIB: 4}),
+        ("hugepagesz=4M hugepages=4 -- hugepages=5", {}),
+    ],
+)
+def test_the_pools_that_a_line_reserves(line, pages):
+    assert cmdline.reserved_pages(cmdline.split(line)) == pages
+    assert not cmdline.obstacle(line, SMALL_PAGES)
+
+
+def test_a_count_that_an_edit_would_hand_to_another_size_is_an_obstacle():
+    line = "hugepagesz=1G hugepagesz=2M default_hugepagesz=1G hugepages=512"
+    assert "does not clearly belong" in cmdline.obstacle(line, SMALL_PAGES)
+    assert not cmdline.obstacle(line, PASSTHROUGH)

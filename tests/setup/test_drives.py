@@ -1,4 +1,5 @@
 import pytest
+import yaml
 
 from ntx.errors import UsageError
 from ntx_setup.changes import vfio
@@ -58,6 +59,7 @@ def test_a_wrong_name_is_explained(host, name, message):
         ({"/etc/fstab": f"/dev/sda2 /x xfs noatime,logdev=/dev/{PARTITION}"}, "fstab"),
         ({"/etc/crypttab": f"plain /dev/{PARTITION} /dev/urandom swap"}, "crypttab"),
         ({"/proc/cmdline": "resume=UUID=ab-12", **UDEV}, "resume="),
+        ({"/proc/cmdline": "resume=259:121"}, "resume="),
         ({f"{DEVICES}/{FIRST}/nvme/nvme1/state": "resetting"}, "cannot be judged"),
     ],
 )
@@ -123,6 +125,8 @@ def test_two_drives_with_one_serial_are_refused(host):
     host.add_drive(2, "AAA")
     with pytest.raises(SetupError, match="no serial of its own"):
         host.step("vfio", drives=[FIRST])
+    with pytest.raises(UsageError, match="names both"):
+        host.step("vfio", drives=["AAA"])
 
 
 def test_a_failed_bind_puts_the_driver_back(host):
@@ -141,6 +145,35 @@ def test_a_stale_override_is_cleared_by_unbind(host):
         host.step("vfio", drives=[FIRST])
     host.step("unbind", name=FIRST)
     assert host.driver_of(FIRST) == "nvme"
+
+
+def test_a_stale_override_on_a_drive_that_the_kernel_still_has_is_replaced(host):
+    host.poke(f"{DEVICES}/{FIRST}/driver_override", "pci-stub")
+    host.step("vfio", drives=["AAA"])
+    assert host.driver_of(FIRST) == "vfio-pci"
+    host.step("revert")
+    assert (host.driver_of(FIRST), host.value(f"{DEVICES}/{FIRST}/driver_override")) == ("nvme", "(null)")
+
+
+def test_a_controller_numbered_like_another_drives_namespaces_is_no_name(host):
+    """With native multipath, namespaces are numbered by their subsystem."""
+    for address, own, other in ((FIRST, 1, 2), (SECOND, 2, 1)):
+        folder = host.path(f"{DEVICES}/{address}/nvme")
+        (folder / f"nvme{own}").rename(folder / f"nvme{other}")
+    with pytest.raises(UsageError, match=r"controller of .*serial BBB.*looks like .*serial AAA"):
+        host.step("vfio", drives=["nvme1"])
+    host.step("vfio", drives=["nvme1n1"])
+    assert (host.driver_of(FIRST), host.driver_of(SECOND)) == ("vfio-pci", "nvme")
+
+
+def test_drives_may_be_listed_as_ansible_hands_them_over(host):
+    third = host.add_drive(3, "2134801234")
+    host.signatures["/dev/nvme1n1"] = ["gpt"]
+    with pytest.raises(UsageError, match="Put it in quotes"):
+        host.step("preflight", drives=yaml.safe_load(f"[{FIRST}]"))
+    host.step("vfio", drives="AAA, BBB", confirmed_serials="AAA")
+    host.step("vfio", drives=yaml.safe_load("[2134801234]"))
+    assert {host.driver_of(address) for address in (FIRST, SECOND, third)} == {"vfio-pci"}
 
 
 def test_a_shared_group_is_explained_with_the_slot_first(host):

@@ -1,5 +1,6 @@
 import pytest
 
+from ntx_setup.changes.journal import JOURNAL
 from ntx_setup.changes.loaders.grub import DROP_IN
 from ntx_setup.errors import SetupError
 
@@ -24,6 +25,8 @@ def configure(host, files):
         (f"""{DEFAULT}='x="a  intel_iommu=off b" y=\\$z'\n""", f'x="a  intel_iommu=off b" y=\\$z {OURS}'),
         (f'GRUB_CMDLINE_LINUX="intel_iommu=off a intel_iommu=off"\n{DEFAULT}=""\n', f"a {OURS}"),
         (f'{DEFAULT}="-- single"\n', f"{OURS} -- single"),
+        (f'{DEFAULT}="a intel_iommu=off"\r\n', f"a {OURS}"),
+        (f"set -u\n{DEFAULT}='x=\"a;b\" c#d'\nGRUB_CMDLINE_LINUX=\n", f'x="a;b" c#d {OURS}'),
         ("", OURS),
     ],
 )
@@ -98,3 +101,83 @@ def test_a_reboot_is_pending_only_while_the_running_kernel_differs(host):
     assert not host.step("iommu", mode="passthrough").reboot_reasons
     assert host.step("verify").notes == [f"Live: kernel arguments {OURS}."]
     assert host.step("revert").reboot_reasons
+
+
+@pytest.mark.parametrize("value", ["quiet # splash", "nvidia.NVreg_RegistryDwords=A=1;B=2", "a\nb"])
+def test_an_entry_that_grub_would_end_before_our_arguments_is_taken_back(host, value):
+    configure(host, {"/etc/default/grub": f'{DEFAULT}="{value}"\n'})
+    entry = host.read("/boot/grub/grub.cfg")
+    with pytest.raises(SetupError, match="came out as"):
+        host.step("iommu", mode="passthrough")
+    assert (host.read("/boot/grub/grub.cfg"), host.exists(DROP_IN)) == (entry, False)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        (f'{DEFAULT}="quiet\n', "settings cannot be read: .*/etc/default/grub"),
+        ("exit 0\n", "calls exit"),
+        (f'{DEFAULT}="quiet"\r\n\r\n', "fails without our edit too.*Windows line ends"),
+        (f"\ufeff{DEFAULT}=quiet\n", "fails without our edit too"),
+    ],
+)
+def test_broken_settings_are_refused_and_the_request_is_forgotten(host, settings, message):
+    sound = host.read("/etc/default/grub")
+    host.put({"/etc/default/grub": settings})
+    with pytest.raises(SetupError, match=message):
+        host.step("iommu", mode="off", accept_no_dma_protection=True)
+    assert (host.boot_entry(), host.exists(DROP_IN)) == ("quiet", False)
+    host.put({"/etc/default/grub": sound})
+    host.step("hugepages", amount="128M")
+    assert host.boot_entry() == "quiet hugepagesz=2M hugepages=64"
+
+
+def test_revert_removes_the_drop_in_from_settings_that_were_broken_since(host):
+    host.step("iommu", mode="passthrough")
+    host.put({"/etc/default/grub": f'{DEFAULT}="mine\n'})
+    with pytest.raises(SetupError, match=r"(?s)update-grub.*revert again"):
+        host.step("revert")
+    assert not host.exists(DROP_IN)
+    host.put({"/etc/default/grub": f'{DEFAULT}="mine"\n'})
+    host.step("revert")
+    assert host.boot_entry() == "mine"
+
+
+def test_revert_regenerates_the_entry_after_the_drop_in_was_deleted_by_hand(host):
+    host.step("iommu", mode="passthrough")
+    host.remove(DROP_IN)
+    host.step("revert")
+    assert host.boot_entry() == "quiet"
+
+
+def test_lines_beside_a_block_whose_journal_was_lost_are_not_doubled(host):
+    host.step("iommu", mode="passthrough")
+    host.put({DROP_IN: (text := "GRUB_TIMEOUT=9\n" + host.read(DROP_IN))})
+    host.remove(JOURNAL)
+    host.step("hugepages", amount="128M")
+    host.step("revert")
+    assert host.read(DROP_IN) == text
+
+
+def test_a_pool_that_the_user_changes_later_keeps_its_page_size(host):
+    settings = f'{DEFAULT}="default_hugepagesz=1G hugepagesz=2M hugepages=512"\n'
+    configure(host, {"/etc/default/grub": settings})
+    host.step("iommu", mode="passthrough")
+    host.step("hugepages", amount="128M")
+    configure(host, {"/etc/default/grub": settings.replace("512", "1024")})
+    assert host.boot_entry() == f"default_hugepagesz=1G hugepagesz=2M hugepages=1024 {OURS}"
+    host.step("hugepages", amount="128M")
+    assert host.boot_entry() == f"default_hugepagesz=1G hugepagesz=2M hugepages=64 {OURS}"
+
+
+def test_the_users_lines_before_our_block_count_as_settings(host):
+    host.step("iommu", mode="passthrough")
+    configure(host, {DROP_IN: f'{DEFAULT}="hugepages=9"\n{host.read(DROP_IN)}'})
+    host.step("hugepages", amount="128M")
+    assert host.boot_entry() == f"hugepagesz=2M hugepages=64 {OURS}"
+
+
+def test_the_recovery_steps_name_what_we_dropped(host):
+    configure(host, {"/etc/default/grub": 'GRUB_CMDLINE_LINUX="iommu=soft"\n'})
+    host.step("iommu", mode="passthrough")
+    assert "put back: iommu=soft" in host.step("recovery").notes[1]

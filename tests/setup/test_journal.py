@@ -94,6 +94,8 @@ def test_dry_runs_report_the_real_runs_actions_and_change_nothing(tmp_path):
         (json.dumps({"version": 2}), "format version 2"),
         ("{", "damaged"),
         ('{"version":1,"records":[]}', "damaged"),
+        ('{"version":1e999}', "damaged"),
+        ('{"version":1,"records":{"file /etc/fstab":{}},"owed":[]}', "damaged .*file /etc/fstab"),
     ],
 )
 def test_a_journal_that_cannot_be_read_is_refused_and_kept(host, text, message):
@@ -115,6 +117,7 @@ def test_two_runs_do_not_overlap(host):
         ({"/run/ostree-booted": ""}, "image-based"),
         ({"/.dockerenv": ""}, "a container"),
         ({"/proc/sys/kernel/osrelease": "5.15.1-microsoft-standard-WSL2"}, "WSL"),
+        ({"/run/WSL/1_interop": ""}, "WSL"),
     ],
 )
 def test_an_unsupported_host_is_not_changed(host, files, message):
@@ -134,3 +137,9 @@ def test_root_is_needed(host):
 def test_no_command_runs_on_behalf_of_a_file_tree(tmp_path):
     with pytest.raises(SetupError, match="file tree"):
         System(tmp_path).run("true")
+
+
+def test_commands_answer_in_english_whatever_the_locale(monkeypatch):
+    for name in ("LANG", "LANGUAGE", "LC_ALL", "LC_MESSAGES"):
+        monkeypatch.setenv(name, "de_DE.UTF-8")
+    assert System().run("printenv", "LC_ALL", "LANGUAGE").split() == ["C.UTF-8", "C"]

@@ -1,17 +1,13 @@
-"""grubby and kernelstub are stood in for by models of how they treat arguments."""
-
-import json
 import struct
 
 import pytest
 
-from ntx_setup.changes.loaders.systemd_boot import _LOADER_INFO
 from ntx_setup.errors import SetupError
 from tests.setup.fake_host import KERNEL
+from tests.setup.loader_models import ENTRY, KERNELSTUB_ENTRY, use_grubby, use_kernelstub, use_systemd_boot
 
 THEIRS = "root=/dev/sda1 intel_iommu=off hugepagesz=1G hugepages=64 quiet"
 EDITED = "root=/dev/sda1 hugepagesz=1G hugepages=64 quiet hugepagesz=2M hugepages=64 intel_iommu=on iommu=pt"
-ENTRY = "/boot/efi/loader/entries/linux.conf"
 
 
 def provision(host):
@@ -19,8 +15,14 @@ def provision(host):
 
 
 @pytest.fixture
+def host(host):
+    host.put({"/proc/meminfo": f"MemTotal: {128 << 20} kB\nMemAvailable: {32 << 20} kB\n"})
+    return host
+
+
+@pytest.fixture
 def systemd_boot(host):
-    host.put({_LOADER_INFO: b"\6\0\0\0" + "systemd-boot 257".encode("utf-16-le")})
+    use_systemd_boot(host)
     return host
 
 
@@ -61,7 +63,7 @@ def test_revert_keeps_later_arguments_and_cleans_a_new_kernels_entry(systemd_boo
 
 def test_a_unified_image_is_rebuilt_and_checked(systemd_boot):
     host = systemd_boot
-    host.put({"/etc/kernel/cmdline": f"{THEIRS}\n"})
+    host.put({"/etc/kernel/cmdline": f"{THEIRS}\n", f"/efi/EFI/Linux/id-{KERNEL}.efi": "old"})
 
     def kernel_install(*_):
         line = host.peek("/etc/kernel/cmdline")
@@ -78,41 +80,17 @@ def test_a_unified_image_is_rebuilt_and_checked(systemd_boot):
 
 
 def test_kernelstub(host):
-    def kernelstub(option):
-        line = option.removeprefix("--options=")
-        host.put({"/etc/kernelstub/configuration": json.dumps({"user": {"kernel_options": line.split()}})})
-        host.put({"/boot/efi/loader/entries/Pop_OS-current.conf": f"options {line}\n"})
-
-    host.put({"/usr/bin/kernelstub": ""})
-    host.tools["kernelstub"] = kernelstub
-    kernelstub(THEIRS)
+    use_kernelstub(host, THEIRS)
     original = host.files()
     provision(host)
-    assert host.value("/boot/efi/loader/entries/Pop_OS-current.conf") == f"options {EDITED}"
+    assert host.value(KERNELSTUB_ENTRY) == f"options {EDITED}"
     assert not provision(host)
     host.step("revert")
     assert host.files() == original
 
 
 def test_grubby_keeps_the_other_pool_and_each_entrys_own_arguments(host):
-    entries = {"/boot/new": THEIRS.split(), "/boot/rescue": ["ro", "rescue"]}
-
-    def grubby(*words):
-        options = dict(word.split("=", 1) for word in words)
-        target = options.get("--info") or options["--update-kernel"]
-        kernels = {"ALL": list(entries), "DEFAULT": ["/boot/new"]}.get(target, [target])
-        added = options.get("--args", "").split()
-        names = {word.partition("=")[0] for word in added + options.get("--remove-args", "").split()}
-        for kernel in kernels:
-            entries[kernel] = [
-                word for word in entries[kernel] if word.partition("=")[0] not in names
-            ] + added
-        return "".join(
-            f'index=0\nkernel="{kernel}"\nargs="{" ".join(entries[kernel])}"\n' for kernel in kernels
-        )
-
-    host.put({"/etc/os-release": 'ID="rocky"\nID_LIKE="rhel centos fedora"\n', "/usr/sbin/grubby": ""})
-    host.tools["grubby"] = grubby
+    entries = use_grubby(host, {"/boot/new": THEIRS, "/boot/rescue": "ro rescue"})
     provision(host)
     assert sorted(entries["/boot/new"]) == sorted(EDITED.split())
     assert "hugepagesz=1G hugepages=64 hugepagesz=2M hugepages=64" in " ".join(entries["/boot/new"])
@@ -127,3 +105,25 @@ def test_an_unknown_loader_is_told_what_to_add(host):
     host.remove("/usr/sbin/update-grub")
     with pytest.raises(SetupError, match="Add `intel_iommu=on iommu=pt`"):
         provision(host)
+
+
+def test_an_efi_partition_that_is_not_mounted_does_not_end_the_revert(systemd_boot):
+    host = systemd_boot
+    host.put({"/etc/kernel/cmdline": THEIRS, ENTRY: f"options {THEIRS}\n"})
+    original = host.files()
+    provision(host)
+    host.path("/boot/efi").rename(host.path("/unmounted"))
+    with pytest.raises(SetupError, match="Mount the EFI partition"):
+        host.step("revert")
+    host.path("/unmounted").rename(host.path("/boot/efi"))
+    host.step("revert")
+    assert host.files() == original
+
+
+def test_an_open_quote_is_refused_before_any_change(systemd_boot):
+    host = systemd_boot
+    host.put({ENTRY: 'options root=/dev/sda1 acpi_osi="Windows 2020\n'})
+    original = host.files()
+    with pytest.raises(SetupError, match=f"{ENTRY} has a quote that is never closed"):
+        provision(host)
+    assert host.files() == original

@@ -18,8 +18,8 @@ UNIT = "/etc/systemd/system/ntx.service"
 def host(host):
     def plan(*words):
         options = dict(word.split("=", 1) for word in words if "=" in word)
-        if "--write-config" in options:
-            Path(options["--write-config"]).write_text(f"port = {options['--port']}\n")
+        # Without this option, the plan would leave no room for the server.
+        Path(options["--write-config"]).write_text(f"port = {options.get('--port')}\n")
         return json.dumps({"pinned_bytes": host.pinned_bytes})
 
     host.pinned_bytes = 3 * GIB + 1
@@ -42,6 +42,7 @@ def test_a_plan_adds_to_another_programs_pool_and_leaves_room(host):
     host.step("hugepages", amount="plan", model=MODEL)
     assert host.number(pool_size_file(2 * MIB)) == 1637
     host.pinned_bytes = 99 * GIB
+    host.put({"/proc/meminfo": f"MemTotal: {16 << 20} kB\nMemAvailable: {15 << 20} kB\n"})
     host.step("hugepages", amount="plan", model=MODEL, plan_options={"ram": "99G"})
     assert 14 * GIB < host.number(pool_size_file(2 * MIB)) * 2 * MIB <= 0.9 * 16 * GIB
     host.step("revert")
@@ -52,6 +53,35 @@ def test_too_many_hugepages_are_refused_counting_the_other_pool(host):
     host.put({pool_size_file(GIB): 8})
     with pytest.raises(SetupError, match="at most 6552M"):
         host.step("hugepages", amount="7G")
+
+
+@pytest.mark.parametrize("theirs", ["hugepagesz=1G hugepages=8", "default_hugepagesz=1GB hugepages=0:4,1:4"])
+def test_a_pool_that_only_the_next_boot_will_have_counts_too(host, theirs):
+    host.put({"/etc/default/grub": f'GRUB_CMDLINE_LINUX="{theirs}"'})
+    with pytest.raises(SetupError, match="at most 6552M"):
+        host.step("hugepages", amount="7G")
+
+
+def test_the_pool_that_a_change_of_page_size_gives_back_counts_too(host):
+    host.put({pool_size_file(GIB): 8})
+    host.step("hugepages", amount="1G", page_size="1G")
+    with pytest.raises(SetupError, match="at most 6552M"):
+        host.step("hugepages", amount="7G")
+
+
+def test_a_pool_that_would_starve_running_programs_waits_for_the_reboot(host):
+    assert host.step("hugepages", amount="13G").reboot_reasons
+    assert host.number(pool_size_file(2 * MIB)) == 0
+    assert host.boot_entry() == "quiet hugepagesz=2M hugepages=6656"
+
+
+def test_numbers_may_come_as_the_strings_of_an_older_ansible(host):
+    host.add_drive(1, "AAA")
+    host.step("vfio", drives=["AAA"])
+    assert host.step("verify", wait_s="600").notes == ["Live: drive AAA bound."]
+    host.step("engine", model=MODEL, port="9000")
+    assert host.read(CONFIG) == "port = 9000\n"
+    assert host.step("revert").done  # the journal took them as numbers
 
 
 def test_a_change_of_page_size_frees_the_old_pool(host):

@@ -1,15 +1,15 @@
 """The wizard at a real terminal, with the real planner. On a file tree it only proposes."""
 
-import json
-import subprocess
 import sys
 
 import pexpect
 import pytest
 
 from ntx.sizes import GIB
+from ntx_setup.changes.planning import PlanRequest
 from ntx_setup.probe.host import probe_host
 from ntx_setup.proposal import propose_binding, propose_for_p2p
+from ntx_setup.system import System
 
 PLAN = {"predicted_tok_s": 0.5, "pinned_bytes": GIB, "bottleneck": "drive", "rates": {"drive": 3.545e9}}
 
@@ -21,7 +21,7 @@ def model(smol_gguf):
 
 @pytest.fixture(scope="module")
 def too_little_ram(model):
-    plan = json.loads(subprocess.check_output([sys.executable, "-m", "ntx", "plan", model, "--json"]))
+    plan = PlanRequest(str(model), {}).plan(System())
     if plan["tier_bytes"]["A"]:
         pytest.skip("this host's GPU holds the whole model")
     return plan["ram_bytes"] - plan["tier_bytes"]["B"] // 2

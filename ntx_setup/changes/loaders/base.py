@@ -19,6 +19,10 @@ class Loader(ABC):
     def is_in_use(self) -> bool: ...
 
     @abstractmethod
+    def lines_without_our_edit(self, changes: Changes) -> dict[str, str]:
+        """Each command line as the user's own settings give it, by the place that holds it."""
+
+    @abstractmethod
     def install(self, changes: Changes, wanted: Sequence[str]) -> None:
         """Make wanted the whole of our edit. Nothing wanted takes the edit out again."""
 
@@ -42,9 +46,12 @@ class LineLoader(Loader):
     def same(self, line: str, other: str) -> bool:
         return line == other
 
+    def lines_without_our_edit(self, changes: Changes) -> dict[str, str]:
+        return self._originals(changes.recall(self._KEY), self.read_lines())
+
     def install(self, changes: Changes, wanted: Sequence[str]) -> None:
         record, current = changes.recall(self._KEY), self.read_lines()
-        originals = {place: self._original(record, place, line) for place, line in current.items()}
+        originals = self._originals(record, current)
         lines = {place: cmdline.edit_line(line, wanted) for place, line in originals.items()}
         differing = [place for place in lines if not self.same(current[place], lines[place])]
         if differing:
@@ -59,8 +66,11 @@ class LineLoader(Loader):
         elif differing or record:
             changes.record(self._KEY, {"originals": originals, "edits": [list(wanted)]})
 
+    def _originals(self, record: Record, lines: dict[str, str]) -> dict[str, str]:
+        return {place: self._original(record, place, line) for place, line in lines.items()}
+
     def _original(self, record: Record, place: str, line: str) -> str:
-        if not record:
+        if not record.get("originals"):
             return line
         originals, edits = record["originals"], record["edits"]
         # The entry of a kernel installed since then has inherited our edit from the first place.

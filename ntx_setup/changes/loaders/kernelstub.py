@@ -20,9 +20,9 @@ class Kernelstub(LineLoader):
     def read_lines(self) -> dict[str, str]:
         try:
             options = json.loads(self.system.value(_CONFIGURATION))["user"]["kernel_options"]
-        except (ValueError, KeyError, TypeError):
+            return {_CONFIGURATION: options if isinstance(options, str) else " ".join(filter(None, options))}
+        except (ValueError, KeyError, TypeError, RecursionError):
             raise SetupError(f"{_CONFIGURATION} is damaged. Run `sudo kernelstub -p` to see how.") from None
-        return {_CONFIGURATION: options if isinstance(options, str) else " ".join(filter(None, options))}
 
     def write_lines(self, changes: Changes, current: dict[str, str], lines: dict[str, str]) -> None:
         # --add-options skips a repeated word and --delete-options shuffles the rest; either breaks hugepages.

@@ -6,6 +6,7 @@ from functools import partial
 from ntx_setup import cmdline
 from ntx_setup.changes.changes import Changes
 from ntx_setup.changes.loaders.base import LineLoader
+from ntx_setup.errors import SetupError
 from ntx_setup.probe.platform import running_kernel
 from ntx_setup.system import System
 
@@ -13,7 +14,7 @@ _CMDLINE = "/etc/kernel/cmdline"
 _LOADER_INFO = "/sys/firmware/efi/efivars/LoaderInfo-4a67b082-0a4c-41cf-b6c7-440b29bb8c4f"
 _PARTITIONS = ("/efi", "/boot/efi", "/boot")
 _OPTIONS = re.compile(r"^[ \t]*options[ \t]+([^\r\n]*)", re.MULTILINE)
-_SETTING = re.compile(r"^(?!\ufeff?#)\ufeff?([^\r\n]*)", re.MULTILINE)
+_SETTING = re.compile(r"^(?!\ufeff?[ \t]*#)\ufeff?([^\r\n]*)", re.MULTILINE)
 
 
 def entry_files(system: System, pattern: str = "*") -> list[str]:
@@ -34,7 +35,13 @@ class SystemdBoot(LineLoader):
 
     def read_lines(self) -> dict[str, str]:
         """A command line may be spread over several lines of a file, which stay apart."""
-        texts = {name: self.system.read(name) or "" for name in [_CMDLINE, *self._our_entries()]}
+        entries = self._our_entries()
+        if not entries and not self._images("*"):
+            raise SetupError(
+                f"systemd-boot has no entry for this system under {', '.join(_PARTITIONS)}. "
+                "Mount the EFI partition, and run this again."
+            )
+        texts = {name: self.system.read(name) or "" for name in [_CMDLINE, *entries]}
         lines = {name: "\n".join(_pattern(name).findall(text)) for name, text in texts.items()}
         return {name: line for name, line in lines.items() if line.strip()}
 
@@ -53,9 +60,11 @@ class SystemdBoot(LineLoader):
     def generated_arguments(self) -> str:
         if entries := self._our_entries():
             return entry_options(self.system, entries[-1])
-        pattern = f"EFI/Linux/*{running_kernel(self.system)}*.efi"
-        images = [name for top in _PARTITIONS for name in self.system.glob(f"{top}/{pattern}")]
+        images = self._images(f"*{running_kernel(self.system)}*")
         return _embedded_command_line(self.system.peek(images[0])) if images else ""
+
+    def _images(self, pattern: str) -> list[str]:
+        return [name for top in _PARTITIONS for name in self.system.glob(f"{top}/EFI/Linux/{pattern}.efi")]
 
     def _our_entries(self) -> list[str]:
         """Another system on the same machine has entries here too; ours name the root that we run on."""
