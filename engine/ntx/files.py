@@ -31,27 +31,38 @@ _PARTIAL_SUFFIX = ".ntx-partial"
 
 def read_text(path: str | Path, *, keep_line_endings: bool = False, limit: int = MAX_TEXT_BYTES) -> str:
     """The text of a UTF-8 or UTF-16 file, without its byte-order mark and with CRLF read as LF."""
-    data = bytearray()
     try:
         with Path(path).open("rb") as file:
-            # A pipe has no size, so its bytes are counted as they come.
-            size = os.fstat(file.fileno()).st_size
-            while max(size, len(data)) <= limit and (piece := file.read(MIB)):
-                data += piece
+            return read_open_text(file, str(path), keep_line_endings=keep_line_endings, limit=limit)
     except OSError as error:
         raise UsageError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+
+
+def read_open_text(
+    file: BinaryIO, name: str, *, keep_line_endings: bool = False, limit: int = MAX_TEXT_BYTES
+) -> str:
+    """Like `read_text`, for a file that is open already, such as stdin."""
+    # A pipe has no size, so its bytes are counted as they come.
+    size, data = os.fstat(file.fileno()).st_size, bytearray()
+    while max(size, len(data)) <= limit:
+        data += (piece := file.read(MIB))
+        if len(piece) < MIB:  # reading on would make a terminal wait for a second Ctrl-D
+            break
     if max(size, len(data)) > limit:
-        raise UsageError(f"{path} is over {format_size(limit)}, the limit for such a file.")
+        raise UsageError(
+            f"{name} is over {format_size(limit)}, the limit for such a file. "
+            "Check that it is the right one, or shorten it."
+        )
     try:
-        text = data.decode(_guess_encoding(data))
+        text = data.decode(guess_encoding(data))
     except UnicodeDecodeError as error:
         raise UsageError(
-            f"{path} is not UTF-8 or UTF-16 text (see byte {error.start}). Save it as UTF-8."
+            f"{name} is not UTF-8 or UTF-16 text (see byte {error.start}). Save it as UTF-8."
         ) from error
     return text if keep_line_endings else text.replace("\r\n", "\n")
 
 
-def _guess_encoding(data: bytearray) -> str:
+def guess_encoding(data: bytes | bytearray) -> str:
     for mark, encoding in _BYTE_ORDER_MARKS:
         if data.startswith(mark):
             return encoding

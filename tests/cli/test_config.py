@@ -90,7 +90,7 @@ def test_relative_paths_start_at_the_file(path):
         ('[server]\nallow_host = "a"', "a list of quoted strings"),
         ('model = "a\\u0000"', "NUL"),
         pytest.param("a = " + "[" * 100_000, "nests too deeply|not valid TOML", id="deep"),
-        pytest.param("#" * 2 * MIB, "not an ntx config", id="huge"),
+        pytest.param("#" * 2 * MIB, r"over 1\.0 MiB", id="huge"),
     ],
 )
 def test_mistakes_are_named(path, text, message):

@@ -12,9 +12,9 @@ from ntx.cli.options import ModelArgument, with_runtime_options
 from ntx.cli.sampling import SystemOption, with_answer_settings
 from ntx.decode.request import AnswerSettings, Request
 from ntx.errors import UsageError
-from ntx.files import read_text
+from ntx.files import read_open_text, read_text
 from ntx.plan.options import RuntimeOptions
-from ntx.sizes import MIB, format_size
+from ntx.sizes import MIB
 
 MAX_PROMPT_FILE_BYTES = 32 * MIB
 
@@ -84,21 +84,5 @@ def _read_prompt(prompt: str | None, file: Path | None) -> str:
             "Give the prompt with either -p TEXT or --file FILE. For a conversation, use `ntx chat`."
         )
     if str(file) == "-":
-        return _read_stdin()
-    if file.is_file():
-        _check_size(str(file), file.stat().st_size)
-    return read_text(file)
-
-
-def _read_stdin() -> str:
-    data = sys.stdin.buffer.read(MAX_PROMPT_FILE_BYTES + 1)
-    _check_size("The input", len(data))
-    try:
-        return data.decode("utf-8-sig").replace("\r\n", "\n")
-    except UnicodeDecodeError:
-        raise UsageError("The input is not UTF-8 text. Convert it, or give the file with --file.") from None
-
-
-def _check_size(name: str, size: int) -> None:
-    if size > MAX_PROMPT_FILE_BYTES:
-        raise UsageError(f"{name} is over {format_size(MAX_PROMPT_FILE_BYTES)}. Give a shorter prompt.")
+        return read_open_text(sys.stdin.buffer, "The input", limit=MAX_PROMPT_FILE_BYTES)
+    return read_text(file, limit=MAX_PROMPT_FILE_BYTES)

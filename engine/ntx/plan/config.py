@@ -13,7 +13,7 @@ from ntx.errors import NtxError, UsageError
 from ntx.files import atomic_write, read_text
 from ntx.plan.options import RuntimeOptions
 from ntx.plan.settings import RUNTIME_SETTINGS, SERVER_SETTINGS, Kind, ServerSettings, Setting
-from ntx.sizes import GIB, KIB, MIB, format_size, parse_size
+from ntx.sizes import GIB, KIB, MIB, parse_size
 
 CONFIG_VERSION = 1
 MAX_CONFIG_BYTES = MIB
@@ -54,10 +54,8 @@ def default_config_paths() -> list[Path]:
 
 
 def load_config(path: Path) -> Config:
-    if os.path.isfile(path) and path.stat().st_size > MAX_CONFIG_BYTES:  # noqa: PTH113 (never raises)
-        raise UsageError(f"{path} is over {format_size(MAX_CONFIG_BYTES)}, so it is not an ntx config file.")
     try:
-        document = tomllib.loads(read_text(path))
+        document = tomllib.loads(read_text(path, limit=MAX_CONFIG_BYTES))
     except ValueError as error:
         raise UsageError(f"{path} is not valid TOML: {error}.") from None
     except RecursionError:

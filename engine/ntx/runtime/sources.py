@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from ntx import _native
-from ntx.drive.verified import load_verified
+from ntx.drive.verified import Verified, load_verified
 from ntx.errors import EngineError, NtxError, UsageError
 from ntx.model.spec import ModelSpec
 
@@ -36,14 +36,7 @@ def open_source(name: str, spec: ModelSpec, device: _native.Device, submitter: s
     except NtxError as error:
         verified = None
         notes.append(str(error))
-    for candidate in dict.fromkeys([*(verified.fastest_first if verified else []), "direct"]):
-        try:
-            source = opener.open(candidate, verified.serials if verified else [])
-            return replace(source, note=" ".join(notes))
-        except NtxError as refusal:
-            repeated = any(note.endswith(str(refusal)) for note in notes)
-            notes.append(f"Nor is {candidate}." if repeated else f"{candidate} is not used. {refusal}")
-    return replace(opener.open("buffered"), note=" ".join(["Reads are buffered.", *notes]))
+    return opener.open_fastest(verified, notes)
 
 
 def open_file_source(name: str, spec: ModelSpec, device: _native.Device) -> OpenSource:
@@ -54,12 +47,7 @@ def open_file_source(name: str, spec: ModelSpec, device: _native.Device) -> Open
             f"--requant reads a file, so it does not go with --source {name}. "
             "Write a smaller model with `ntx convert`, and load that onto the drive."
         )
-    try:
-        return opener.open("direct" if name == "auto" else name)
-    except NtxError as refusal:
-        if name != "auto":
-            raise
-        return replace(opener.open("buffered"), note=f"Reads are buffered. direct is not used. {refusal}")
+    return opener.open_fastest(None, []) if name == "auto" else opener.open(name)
 
 
 @dataclass(frozen=True)
@@ -69,6 +57,17 @@ class _Opener:
     spec: ModelSpec
     device: _native.Device
     submitter: str
+
+    def open_fastest(self, verified: Verified | None, notes: list[str]) -> OpenSource:
+        """The verified sources, then direct reads, then buffered ones. Adds to `notes` why each failed."""
+        for candidate in dict.fromkeys([*(verified.fastest_first if verified else []), "direct"]):
+            try:
+                source = self.open(candidate, verified.serials if verified else [])
+                return replace(source, note=" ".join(notes))
+            except NtxError as refusal:
+                repeated = any(note.endswith(str(refusal)) for note in notes)
+                notes.append(f"Nor is {candidate}." if repeated else f"{candidate} is not used. {refusal}")
+        return replace(self.open("buffered"), note=" ".join(["Reads are buffered.", *notes]))
 
     def open(self, name: str, verified_serials: Collection[str] | None = None) -> OpenSource:
         """With `verified_serials`, the choice is `auto`'s."""
