@@ -5,6 +5,8 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 NTX = [sys.executable, "-m", "ntx"]
 SMALL = ["--device", "cpu", "--threads", "1", "--ctx", "512"]
 PATIENCE = 120  # seconds after which a test is taken to hang
@@ -16,9 +18,19 @@ def environment(**changes):
     return {name: value for name, value in os.environ.items() if name not in unwanted} | changes
 
 
-def ntx(*arguments, **options):
+def ntx(*arguments, through=(), **options):
     options = {"stdout": subprocess.PIPE, "env": environment(), "timeout": PATIENCE} | options
-    return subprocess.run([*NTX, *map(str, arguments)], stderr=subprocess.PIPE, text=True, **options)
+    command = [*through, *NTX, *map(str, arguments)]
+    return subprocess.run(command, stderr=subprocess.PIPE, text=True, **options)
+
+
+def confined_ntx(mounts, *arguments, cwd, **options):
+    """As root of an unprivileged container, after the shell commands `mounts`. Nothing outside sees them."""
+    container = ["unshare", "--map-root-user", "--mount", "sh", "-ec"]
+    trial = subprocess.run([*container, mounts], cwd=cwd, capture_output=True, text=True)
+    if trial.returncode:
+        pytest.skip(f"this host allows no private mounts: {trial.stderr}")
+    return ntx(*arguments, through=[*container, f'{mounts}\n"$@"', "sh"], cwd=cwd, **options)
 
 
 def start_ntx(*arguments, env=None):

@@ -56,6 +56,11 @@ def test_a_written_file_reads_back_the_same(path, config):
     assert list(path.parent.iterdir()) == [path]
 
 
+def test_choices_may_be_in_capitals(path):
+    path.write_text('[runtime]\ndevice = "CPU"\nkv_type = "Q8_0"')
+    assert load_config(path).runtime == RuntimeOptions(device="cpu", kv_type="q8_0")
+
+
 def test_sizes_are_written_as_people_write_them(path):
     write_config(path, Config(runtime=RuntimeOptions(vram=24 * GIB, ram=1536 * MIB)), "")
     assert tomllib.loads(path.read_text())["runtime"] == {"vram": "24G", "ram": "1536M"}

@@ -83,7 +83,7 @@ def test_answer_is_the_plain_one(kinds, size, asked):
     assert generation.accepted_tokens > 0 or "model" not in kinds
 
 
-@settings(max_examples=25, deadline=None)
+@settings(max_examples=25, deadline=None, derandomize=True)
 @given(
     prompts=st.lists(st.text("ab", min_size=1, max_size=70), min_size=1, max_size=5),
     kv_pages=st.integers(4, 12),

@@ -13,6 +13,7 @@ from ntx.model.architectures import describe
 from ntx.model.gguf_file import GgufFile
 from ntx.model.tensor_types import SUPPORTED_TYPES
 from ntx.model.tokenizer import Tokenizer
+from ntx.sizes import format_size
 from tests.support.small_gguf import small_tensors, write_small_gguf
 
 
@@ -95,6 +96,7 @@ def test_a_part_that_was_split_elsewhere_is_refused(parts, tmp_path):
         (b"", "is empty"),
         (b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n", "Git LFS pointer"),
         (b"\n<!DOCTYPE html><html>404</html>", "HTML"),
+        (bytes(4096), "unfinished download"),
         (b"Entry not found", "not a GGUF file.*Entry not found"),
         (b'\x10\0\0\0\0\0\0\0{"weight": {}}  ', "safetensors"),
         (b"tjgg\3\0\0\0", "old GGML"),
@@ -107,6 +109,12 @@ def test_other_files_are_refused_by_name(model, content, cause):
     model.write_bytes(content)
     with pytest.raises(ModelError, match=cause):
         GgufFile.open(model)
+
+
+def test_a_link_that_was_copied_without_its_blob_is_named(tmp_path):
+    (tmp_path / "model.gguf").symlink_to("../../blobs/0123")
+    with pytest.raises(ModelError, match=r"link to \.\./\.\./blobs/0123, which is missing"):
+        GgufFile.open(tmp_path / "model.gguf")
 
 
 def test_a_pipe_is_refused_without_waiting(tmp_path):
@@ -172,5 +180,43 @@ def test_any_damage_to_a_header_gives_a_model_or_a_refusal(model):
             assert all(tensor.offset + tensor.nbytes <= len(data) for tensor in opened.tensors.values())
             tokenizer = Tokenizer.from_gguf(opened)
             assert max(tokenizer.encode("a b", add_bos=True)) < describe(opened).vocab_size
+
+    check()
+
+
+SCALARS = [st.booleans(), st.integers(0, 2**31 - 1), st.floats(width=32, allow_nan=False), st.text()]
+VALUES = st.one_of(*SCALARS, *(st.lists(scalar, min_size=1, max_size=4) for scalar in SCALARS))
+BLOCKS = st.tuples(st.sampled_from(sorted(SUPPORTED_TYPES)), st.integers(1, 3), st.integers(1, 3))
+
+
+def test_any_written_file_reads_back_and_any_cut_of_it_is_refused(tmp_path):
+    @settings(max_examples=60, derandomize=True, deadline=None, database=None)
+    @given(
+        st.dictionaries(st.text(max_size=8).map("key.".__add__), VALUES, max_size=5),
+        st.lists(BLOCKS, max_size=4),
+        st.sampled_from([8, 32, 64, 4096]),
+        st.integers(1, 10_000) | st.integers(1, 250_000),
+    )
+    def check(keys, blocks, alignment, missing):
+        random = np.random.default_rng(missing)
+        tensors = {
+            f"t{at}": (random.integers(0, 256, (rows, count * SUPPORTED_TYPES[kind].block_bytes), "u1"), kind)
+            for at, (kind, rows, count) in enumerate(blocks)
+        }
+        path = write_small_gguf(tmp_path / "model.gguf", keys, tensors, alignment=alignment)
+        opened = GgufFile.open(path)
+        for key, value in keys.items():
+            assert (list(opened.metadata[key]) if type(value) is list else opened.metadata[key]) == value
+        for name, (stored, kind) in tensors.items():
+            tensor = opened.tensors[name]
+            assert (tensor.type_name, tensor.rows) == (kind, len(stored))
+            assert opened.read(tensor) == stored.tobytes()
+
+        start = min(tensor.offset for tensor in opened.tensors.values())
+        end = max(tensor.offset + tensor.nbytes for tensor in opened.tensors.values())
+        os.truncate(path, size := max(end - missing, 4))
+        with pytest.raises(ModelError, match="is truncated") as refusal:
+            GgufFile.open(path)
+        assert size < start or f": {format_size(missing)} of" in str(refusal.value)
 
     check()

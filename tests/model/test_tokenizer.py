@@ -163,6 +163,14 @@ def test_long_runs_of_one_character_finish(vocabulary, name, repeats):
         assert tokenizer.decode(tokenizer.encode(text)) == " " * (name == "llama-spm") + text
 
 
+def test_a_long_run_of_accents_is_put_in_order_where_the_file_asks(vocabulary):
+    metadata = GgufFile.open(vocabulary("qwen2")).metadata
+    metadata[byte_pairs.NFC_KEY] = True
+    tokenizer, above, below = Tokenizer(metadata), "\u0301", "\u0316"
+    ids = tokenizer.encode("e" + (above + below) * 50_000)
+    assert tokenizer.decode(ids) == "é" + below * 50_000 + above * 49_999
+
+
 @pytest.mark.full
 @pytest.mark.parametrize("character", "a7")
 def test_a_run_longer_than_a_slice_gives_the_unsliced_ids(vocabulary, monkeypatch, character):

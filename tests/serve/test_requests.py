@@ -4,8 +4,12 @@ import tracemalloc
 
 import pytest
 
+from ntx.decode.errors import ContextOverflowError
+from ntx.decode.prompts import PromptEncoder
+from ntx.model.gguf_file import GgufFile
 from ntx.serve.bodies import MAX_BODY_BYTES, MAX_VALUES
 from tests.serve.rig import CHAT, COMPLETIONS, HELLO, events_of
+from tests.support.small_gguf import write_small_gguf
 
 IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
 TOOL = {"type": "function", "function": {"name": "look"}}
@@ -161,6 +165,13 @@ def test_a_prompt_past_the_context_is_refused_and_never_cut(rig, stream):
 def test_a_huge_prompt_is_refused_after_tokenising_a_small_part(rig):
     message = refusal(rig.call(COMPLETIONS, {"prompt": "1" * 7_000_000}))["message"]
     assert int(message.split("more than ")[1].split()[0]) < 200_000
+
+
+def test_a_prompt_that_is_huge_for_its_tools_is_refused_likewise(tmp_path):
+    keys = {"tokenizer.chat_template": "{{ tools | tojson }}"}
+    prompts = PromptEncoder(GgufFile.open(write_small_gguf(tmp_path / "model.gguf", keys)))
+    with pytest.raises(ContextOverflowError, match=r"more than 1\d{5} tokens"):
+        prompts.chat(HELLO["messages"], 512, [{"description": "1" * 1_000_000}])
 
 
 def test_control_spellings_are_text_in_a_message(start_rig, prompts):

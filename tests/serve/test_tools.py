@@ -5,7 +5,7 @@ import json
 
 import jsonschema
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ntx.decode.prompts import PromptEncoder
@@ -206,6 +206,7 @@ class TestQwen3:
         assert 5 < response.usage.output_tokens_details.reasoning_tokens < 16
 
 
+@settings(derandomize=True, deadline=None, database=None)
 @given(st.sets(st.integers(1, 200)))
 def test_parsing_does_not_depend_on_where_tokens_end(cuts):
     def parsed(ends):

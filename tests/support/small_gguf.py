@@ -5,6 +5,7 @@ import numpy as np
 
 WIDTH, HEADS, FFN_WIDTH = 64, 2, 96
 TOKENS = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
+CHAT_KEYS = {"tokenizer.chat_template": "{% for m in messages %}{{ m.content }}</s>{% endfor %}"}
 
 
 def small_tensors():

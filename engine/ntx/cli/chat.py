@@ -15,6 +15,7 @@ from ntx.cli.options import ModelArgument, with_runtime_options
 from ntx.cli.sampling import SystemOption, with_answer_settings
 from ntx.decode.errors import ContextOverflowError
 from ntx.decode.request import AnswerSettings, Request
+from ntx.files import guess_encoding
 from ntx.plan.options import RuntimeOptions
 
 _QUOTES = '"""'
@@ -63,7 +64,9 @@ def chat(
 
 def _typed_messages() -> Iterator[str]:
     if isinstance(sys.stdin, io.TextIOWrapper):
-        sys.stdin.reconfigure(errors="replace")
+        saved = sys.stdin.buffer if not sys.stdin.isatty() else None
+        encoding = guess_encoding(saved.peek()) if isinstance(saved, io.BufferedReader) else None
+        sys.stdin.reconfigure(encoding=encoding, errors="replace")
     if sys.stdin.isatty():
         with suppress(ImportError):  # some builds of Python lack it
             import readline  # noqa: F401 (importing it gives input() editing and history)
@@ -98,7 +101,7 @@ def _read_message() -> str:
 
 def _read_line(prompt: str) -> str:
     if not sys.stdin.isatty():
-        return input().removeprefix("\ufeff").removesuffix("\r")
+        return input().removesuffix("\r")
     if sys.stdout.isatty():
         return input(prompt)
     print(prompt, end="", file=sys.stderr, flush=True)  # a redirected stdout gets only the answers

@@ -46,7 +46,10 @@ class PromptEncoder:
     ) -> list[int]:
         """`variables` are further ones for the template."""
         self._refuse_far_too_long("".join([message["content"] for message in messages]), context)
-        return _fitting(self.template.encode(messages, tools=tools, **variables or {}), context)
+        fragments = self.template.fragments(messages, tools, variables or {})
+        # Again, since the bulk may be in tools or their calls.
+        self._refuse_far_too_long("".join([text for text in fragments if isinstance(text, str)]), context)
+        return _fitting(self.tokenizer.encode_chat(fragments), context)
 
     def _refuse_far_too_long(self, text: str, context: int) -> None:
         """Megabytes take seconds to tokenise, when their first slice already shows that they cannot fit."""

@@ -10,6 +10,8 @@ from tokenizers import pre_tokenizers
 from ntx.errors import ModelError
 from ntx.model.metadata import Metadata, damaged
 
+NFC_KEY = "tokenizer.ggml.normalizer.nfc"
+
 _CONTRACTIONS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _LEAD = r"[^\r\n\p{L}\p{N}]?"
 _SYMBOLS = r" ?[^\s\p{L}\p{N}]+"
@@ -62,6 +64,8 @@ class BytePairEncoder:
         self.adds_bos = family.adds_bos
         model = tokenizers.models.BPE(ids, _usable_merges(metadata, ids), ignore_merges=family.whole_words)
         self._tokenizer = tokenizers.Tokenizer(model)
+        if metadata.get(NFC_KEY):  # not by unicodedata, which takes quadratic time over a run of accents
+            self._tokenizer.normalizer = tokenizers.normalizers.NFC()
         splits = [pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated") for pattern in family.patterns]
         self._tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
             [*splits, pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)]

@@ -63,11 +63,24 @@ class ChatTemplate:
         **template_kwargs: Any,
     ) -> list[int]:
         """Only the template makes control tokens. Their spellings inside a message stay text."""
-        text, originals = self._render_masked(messages, tools, add_generation_prompt, template_kwargs)
         return self._tokenizer.encode_chat(
+            self.fragments(messages, tools, template_kwargs, add_generation_prompt=add_generation_prompt)
+        )
+
+    def fragments(
+        self,
+        messages: Messages,
+        tools: Messages | None,
+        variables: Mapping[str, Any],
+        *,
+        add_generation_prompt: bool = True,
+    ) -> list[str | int]:
+        """The template's control tokens and the text between them, for `Tokenizer.encode_chat`."""
+        text, originals = self._render_masked(messages, tools, add_generation_prompt, dict(variables))
+        return [
             fragment.translate(originals) if isinstance(fragment, str) else fragment
             for fragment in self._tokenizer.split(text, parse_special=True)
-        )
+        ]
 
     def _render_masked(
         self, messages: Messages, tools: Messages | None, add_generation_prompt: bool, extras: dict[str, Any]

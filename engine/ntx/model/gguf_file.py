@@ -86,6 +86,11 @@ class GgufFile:
 
 
 def unreadable(path: Path, error: OSError) -> ModelError:
+    if isinstance(error, FileNotFoundError) and path.is_symlink():
+        return ModelError(
+            f"{path} is a link to {path.readlink()}, which is missing. Download the model again; "
+            "to copy one out of the Hugging Face cache, use `cp -L`."
+        )
     return ModelError(f"Cannot read {path}: {error.strerror}. Check the path and its permissions.")
 
 

@@ -1,5 +1,6 @@
 """Reads rows out of safetensors files. The safetensors package cannot give BF16 to NumPy."""
 
+import itertools
 import json
 import math
 from dataclasses import dataclass
@@ -77,6 +78,10 @@ def list_tensors(path: Path) -> dict[str, StoredTensor]:
                 tensors[name] = StoredTensor(path, name, str(entry["dtype"]), shape, offset, end - begin)
     except (ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError) as error:
         raise damaged(path, f"its header cannot be read ({error!s:.80})") from error
+    ordered = sorted(tensors.values(), key=lambda tensor: (tensor.offset, tensor.nbytes))
+    for first, second in itertools.pairwise(ordered):
+        if first.offset + first.nbytes > second.offset:
+            raise damaged(path, f"tensors {first.name!r:.80} and {second.name!r:.80} overlap")
     needed = max((tensor.offset + tensor.nbytes for tensor in tensors.values()), default=0)
     if needed > size:
         raise truncated(path, size, needed)

@@ -11,6 +11,8 @@ def refuse_placeholder(path: Path, first_bytes: bytes) -> None:
     start = first_bytes.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
     if not first_bytes:
         raise ModelError(f"{path} is empty. Download it again.")
+    if not any(first_bytes):
+        raise ModelError(f"{path} begins with zeros, as an unfinished download does. Let it finish.")
     if start.startswith(b"version https://git-lfs"):
         raise ModelError(
             f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` in its folder."

@@ -7,17 +7,17 @@ import ctypes
 import enum
 import itertools
 import re
-import unicodedata
 from array import array
 from collections.abc import Iterable, Iterator
 
 from ntx.errors import ModelError, UsageError
+from ntx.model.architectures import find_architecture
+from ntx.model.byte_pairs import NFC_KEY as NFC_KEY
 from ntx.model.byte_pairs import BytePairEncoder
 from ntx.model.gguf_file import GgufFile
 from ntx.model.metadata import Metadata, damaged
 from ntx.model.sentence_pieces import SentencePieceEncoder
 
-NFC_KEY = "tokenizer.ggml.normalizer.nfc"
 PREPEND_SCHEME_KEY = "tokenizer.ggml.metaspace.prepend_scheme"
 END_IDS_KEY = "tokenizer.ntx.end_token_ids"  # GGUF has room for three; a generation_config.json may list more
 
@@ -93,7 +93,6 @@ class Tokenizer:
             f"{name}_token": spellings[token] for name, token in variables.items() if token is not None
         }
 
-        self._composes = bool(metadata.get(NFC_KEY))
         self._adds_space = sentence_piece and bool(metadata.get("tokenizer.ggml.add_space_prefix", True))
         self._space_after_special = metadata.text(PREPEND_SCHEME_KEY, "always") == "always"
         self._special_ids = self._user_defined_ids | self._control_ids
@@ -102,6 +101,8 @@ class Tokenizer:
 
     @classmethod
     def from_gguf(cls, gguf: GgufFile) -> Tokenizer:
+        if "tokenizer.ggml.model" not in gguf.metadata:
+            find_architecture(gguf)  # which names an adapter or a projector for what it is
         tokenizer = cls(gguf.metadata)
         _release_free_memory()
         return tokenizer
@@ -196,8 +197,7 @@ class Tokenizer:
         return frozenset(token for token in (*listed, *named, *spelled) if token is not None)
 
     def _encode_text(self, text: str) -> list[int]:
-        text = _SURROGATE.sub("\ufffd", text)
-        return self._encoder.encode(unicodedata.normalize("NFC", text) if self._composes else text)
+        return self._encoder.encode(_SURROGATE.sub("\ufffd", text))
 
     def _with_bos(self, ids: list[int]) -> list[int]:
         if self.adds_bos and self.bos_id is not None and ids[:1] != [self.bos_id]:

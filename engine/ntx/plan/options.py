@@ -50,8 +50,9 @@ class RuntimeOptions:
             ("submitter", self.submitter, SUBMITTERS),
             ("kv_type", self.kv_type, KV_TYPES),
         ):
-            if value not in allowed:
+            if value.lower() not in allowed:
                 raise UsageError(f"Unknown {name} {value!r}. Choose one of: {', '.join(allowed)}.")
+            object.__setattr__(self, name, value.lower())
         for name, budget in (("vram", self.vram), ("ram", self.ram)):
             if budget is not None and budget < 0:
                 raise UsageError(f"{name} cannot be negative.")

@@ -1,6 +1,7 @@
 """Whether a small model can draft for a large one."""
 
 from ntx.errors import ModelError
+from ntx.model.architectures import find_architecture
 from ntx.model.gguf_file import GgufFile
 from ntx.model.tokenizer import TokenType
 
@@ -9,6 +10,7 @@ _TOKENS, _TYPES = "tokenizer.ggml.tokens", "tokenizer.ggml.token_type"
 
 def check_vocabularies(target: GgufFile, draft: GgufFile) -> None:
     """Ordinary tokens must have the same ids. Within a family, reserved ones and padding differ."""
+    find_architecture(draft)  # an adapter has no vocabulary, and is not damaged for that
     ours, theirs = _ordinary_tokens(target), _ordinary_tokens(draft)
     if ours == theirs:
         return

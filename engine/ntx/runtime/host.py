@@ -60,4 +60,11 @@ def memlock_limit() -> int | None:
     status = Path("/proc/self/status").read_text(errors="replace").splitlines()
     capabilities = next((int(line.split()[1], 16) for line in status if line.startswith("CapEff:")), 0)
     limit = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
-    return None if limit == resource.RLIM_INFINITY or capabilities >> _CAP_IPC_LOCK & 1 else limit
+    exempt = capabilities >> _CAP_IPC_LOCK & 1 and not _in_user_namespace()
+    return None if limit == resource.RLIM_INFINITY or exempt else limit
+
+
+def _in_user_namespace() -> bool:
+    """As in an unprivileged container, whose root has every capability and is still held to the limit."""
+    users = Path("/proc/self/uid_map")
+    return users.exists() and users.read_text().split() != ["0", "0", str(2**32 - 1)]

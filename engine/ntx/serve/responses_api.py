@@ -44,6 +44,16 @@ class Item(Strict):
     arguments: str = ""
     output: Text = ""
 
+    @property
+    def is_assistants(self) -> bool:
+        return self.role == "assistant" if self.type == "message" else self.type != "function_call_output"
+
+    def as_message(self) -> Json:
+        """For an item that is not the assistant's."""
+        if self.type == "function_call_output":
+            return {"role": "tool", "tool_call_id": self.call_id, "content": self.output}
+        return {"role": self.role, "content": self.content}
+
 
 class Tool(Strict):
     type: Literal["function"]
@@ -125,24 +135,25 @@ class ResponsesBody(Body):
     def _messages(self) -> list[Json]:
         """The items of one turn of the assistant's become one message."""
         messages: list[Json] = [{"role": "system", "content": self.instructions}] if self.instructions else []
-        for item in self.input:
-            if item.type == "function_call_output":
-                messages.append({"role": "tool", "tool_call_id": item.call_id, "content": item.output})
-            elif item.type == "message" and item.role != "assistant":
-                messages.append({"role": item.role, "content": item.content})
-            else:
-                if not messages or messages[-1]["role"] != "assistant":
-                    messages.append(
-                        {"role": "assistant", "content": "", "reasoning_content": "", "tool_calls": []}
-                    )
-                if item.type == "function_call":
-                    function = {"name": item.name, "arguments": item.arguments}
-                    messages[-1]["tool_calls"].append({"id": item.call_id, "function": function})
-                else:
-                    messages[-1]["content" if item.type == "message" else "reasoning_content"] += (
-                        item.content or ""
-                    )
+        for is_assistants, items in itertools.groupby(self.input, lambda item: item.is_assistants):
+            messages += [_assistants_turn(list(items))] if is_assistants else map(Item.as_message, items)
         return messages
+
+
+def _assistants_turn(items: list[Item]) -> Json:
+    def text_of(kind: str) -> str:
+        return "".join([item.content or "" for item in items if item.type == kind])
+
+    return {
+        "role": "assistant",
+        "content": text_of("message"),
+        "reasoning_content": text_of("reasoning"),
+        "tool_calls": [
+            {"id": item.call_id, "function": {"name": item.name, "arguments": item.arguments}}
+            for item in items
+            if item.type == "function_call"
+        ],
+    }
 
 
 class ResponseWriter(BlockWriter):

@@ -75,20 +75,19 @@ def tool_grammar(
 
 def with_tools_in_the_prompt(messages: Sequence[Json], tools: Sequence[Json]) -> list[Json]:
     """For a template that knows no tools: plain messages that teach the tagged format, and use it."""
-    plain: list[Json] = []
+    turns: list[tuple[str, list[str]]] = []
     for message in messages:
         role, content = message["role"], message["content"]
         if role == "tool":
             role, content = "user", f"<tool_response>\n{content}\n</tool_response>"
         calls = (call["function"] for call in message.get("tool_calls", ()))
-        content = "\n".join(
-            filter(None, [content, *(TAGGED.written(at["name"], at["arguments"]) for at in calls)])
-        )
+        parts = list(filter(None, [content, *(TAGGED.written(at["name"], at["arguments"]) for at in calls)]))
         # Some templates insist that user and assistant take turns.
-        if message["role"] == "tool" and plain and plain[-1]["role"] == "user":
-            plain[-1]["content"] += "\n" + content
+        if message["role"] == "tool" and turns and turns[-1][0] == "user":
+            turns[-1][1].extend(parts)
         else:
-            plain.append({"role": role, "content": content})
+            turns.append((role, parts))
+    plain: list[Json] = [{"role": role, "content": "\n".join(parts)} for role, parts in turns]
     if tools:
         listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
         sample = tools[0]["function"]
