@@ -4,6 +4,8 @@ VENV ?= .venv
 NTX_CUDA ?= AUTO
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PROMPT ?= Why is the sky blue?
+FUZZ_SECONDS ?= 600
+FUZZERS ?=
 export MODEL PROMPT
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 
@@ -16,7 +18,7 @@ BUILT := $(VENV)/.built-$(NTX_CUDA)-$(NTX_CUDA_ARCH)
 INSTALL := $(PIP) install -q --no-build-isolation -C build-dir=build/make \
 	-C cmake.define.NTX_CUDA=$(NTX_CUDA) -C cmake.define.NTX_CUDA_ARCH=$(NTX_CUDA_ARCH)
 
-.PHONY: run build build-tests test test-guest test-gpu test-full sanitize lint format clean
+.PHONY: run build build-tests test test-guest test-gpu test-full sanitize fuzz lint format clean
 
 run: build
 	$(VENV)/bin/ntx run "$$MODEL" -p "$$PROMPT" -n 128
@@ -39,12 +41,16 @@ test-gpu: $(BUILT)-tests
 			tests/engine/test_kernels.py tests/engine/test_passes.py tests/engine/test_tiers.py || exit; \
 	done
 
-test-full: $(BUILT)-tests sanitize
+test-full: $(BUILT)-tests sanitize fuzz
 	$(PYTEST)
 
 sanitize: $(BUILT)-tests
 	scripts/sanitize.sh address,undefined
 	scripts/sanitize.sh thread
+
+# FUZZ_SECONDS is for each parser. FUZZERS="gguf drive" runs only those.
+fuzz: $(BUILT)-tests
+	$(VENV)/bin/python -m tests.fuzz --seconds $(FUZZ_SECONDS) $(FUZZERS)
 
 lint: $(BUILT)-tests
 	ruff check .

@@ -15,9 +15,9 @@ _SIZE = re.compile(r"(\d{1,20}(?:\.\d{0,20})?|\.\d{1,20})\s*(?:([kmgt])i?)?b?", 
 
 def parse_size(text: str) -> int:
     match = _SIZE.fullmatch(text.strip())
-    if match is None:
-        raise UsageError(f"{text!r} is not a size. Write it like 24G, 24GiB or 512m.")
-    return int(Fraction(match[1]) * _UNITS[(match[2] or "").lower()])
+    if match and (size := int(Fraction(match[1]) * _UNITS[(match[2] or "").lower()])) < 1 << 64:
+        return size
+    raise UsageError(f"{text!r:.80} is not a size. Write it like 24G, 24GiB or 512m.")
 
 
 def format_size(size: float) -> str:

@@ -94,6 +94,7 @@ def test_relative_paths_start_at_the_file(path):
         ("[server]\nport = 70000", "port must be between"),
         ('[server]\nallow_host = "a"', "a list of quoted strings"),
         ('model = "a\\u0000"', "NUL"),
+        pytest.param("[runtime]\nvram = " + "9" * 400, "vram is larger", id="long number"),
         pytest.param("a = " + "[" * 100_000, "nests too deeply|not valid TOML", id="deep"),
         pytest.param("#" * 2 * MIB, r"over 1\.0 MiB", id="huge"),
     ],

@@ -112,6 +112,16 @@ def last_shard(folder):
     return max(folder.glob("*.safetensors"))
 
 
+def overlap(folder):
+    content = last_shard(folder).read_bytes()
+    size = int.from_bytes(content[:8], "little")
+    header = json.loads(content[8 : 8 + size])
+    last = max(header.values(), key=lambda entry: entry.get("data_offsets", []))
+    last["data_offsets"] = [offset - 2 for offset in last["data_offsets"]]
+    changed = json.dumps(header).encode()
+    last_shard(folder).write_bytes(len(changed).to_bytes(8, "little") + changed + content[8 + size :])
+
+
 def poison(folder):
     with last_shard(folder).open("r+b") as file:
         file.seek(-2, os.SEEK_END)
@@ -144,6 +154,8 @@ def poison(folder):
             "2.0 KiB of",
         ),
         (poison, "NaN"),
+        (overlap, "overlap"),
+        (lambda folder: edit_json(folder / "tokenizer.json", model={"vocab": {}, "merges": []}), "be stored"),
     ],
 )
 def test_a_bad_checkpoint_is_refused_and_nothing_is_left(checkpoint, out, damage, cause):

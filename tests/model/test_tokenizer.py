@@ -191,3 +191,8 @@ def test_a_run_longer_than_a_slice_gives_the_unsliced_ids(vocabulary, monkeypatc
 def test_unknown_tokenizers_are_refused_by_name(tmp_path, keys, cause):
     with pytest.raises(ModelError, match=cause):
         load(write_small_gguf(tmp_path / "model.gguf", keys))
+
+
+def test_end_tokens_outside_the_vocabulary_are_passed_over(tmp_path):
+    keys = {"tokenizer.ntx.end_token_ids": [5, -1, 1000]}
+    assert load(write_small_gguf(tmp_path / "model.gguf", keys)).end_ids == {2, 5}

@@ -65,7 +65,7 @@ def test_sizes(text, size):
     assert parse_size(text) == size
 
 
-@pytest.mark.parametrize("text", ["", "G", "-1G", "24X", "1e9", "2 4G", "nan"])
+@pytest.mark.parametrize("text", ["", "G", "-1G", "24X", "1e9", "2 4G", "nan", "9" * 20 + "T"])
 def test_not_sizes(text):
     with pytest.raises(UsageError, match="not a size"):
         parse_size(text)

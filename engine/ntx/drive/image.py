@@ -23,6 +23,7 @@ from ntx.sizes import MIB, round_up
 
 PIECE_BLOCKS = 4 * MIB // BLOCK
 _FINGERPRINT_SAMPLES = 64
+_MAX_FILE_BLOCKS = 1 << 40
 _EXTENT = np.dtype(("<u8", 4))
 _CHECKSUM = np.dtype("<u4")
 
@@ -38,6 +39,16 @@ class Extent(NamedTuple):
 class Index:
     extents: list[Extent]
     checksums: NDArray[np.uint32]  # of each block of the tensors
+
+    @property
+    def is_sound(self) -> bool:
+        """The extents follow one another and fill the image, so no read goes outside it."""
+        end = 0
+        for extent in self.extents:
+            if extent.image_block != end or not extent.blocks or extent.file_block >= _MAX_FILE_BLOCKS:
+                return False
+            end += extent.blocks
+        return end == len(self.checksums)
 
     def encode(self) -> bytes:
         data = np.array(self.extents, _EXTENT.base).tobytes() + self.checksums.astype(_CHECKSUM).tobytes()

@@ -96,11 +96,15 @@ class StoredModel:
 
     @cached_property
     def index(self) -> Index:
-        entry = self.entry
-        data = self.stripes.read(entry.data_blocks, image.index_blocks(entry.extent_count, entry.data_blocks))
-        if hashlib.sha256(data).digest() != entry.index_digest:
-            raise ModelError(f"The index of {self.name} on {', '.join(self.serials)} is corrupt. {_REWRITE}")
-        return Index.decode(data, entry.extent_count, entry.data_blocks)
+        entry, stripes = self.entry, self.stripes
+        blocks = image.index_blocks(entry.extent_count, entry.data_blocks)
+        share = Stripes.share_bytes(entry.data_blocks + blocks, entry.stripe_blocks, entry.drive_count)
+        if all(share <= each.size for _, each in self.shares):
+            data = stripes.read(entry.data_blocks, blocks)
+            index = Index.decode(data, entry.extent_count, entry.data_blocks)
+            if hashlib.sha256(data).digest() == entry.index_digest and index.is_sound:
+                return index
+        raise ModelError(f"The index of {self.name} on {', '.join(self.serials)} is corrupt. {_REWRITE}")
 
     def check(self, advance: Callable[[int], None]) -> None:
         """Reads every block, and raises at the first that is not what was written."""
@@ -119,6 +123,8 @@ class StoredModel:
         """For files with its fingerprint. If they were touched after it was written, all is compared."""
         if image.file_stamp(paths) == self.entry.file_stamp:
             return True
+        if any(extent.file >= len(paths) for extent in self.index.extents):
+            return False
         print(
             f"{paths[0]} is not the very file that {self.name} was written from, so all of it is being "
             "compared with the drive. `ntx-setup load-model` makes that unnecessary.",

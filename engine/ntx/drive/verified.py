@@ -39,10 +39,10 @@ def load_verified() -> Verified | None:
                 f"{path} has version {content['version']}, and this ntx reads up to {VERSION}. {_AGAIN}"
             )
         rates = {str(name): float(rate) for name, rate in content["rates"].items()}
-        verified = Verified(list(content["hardware"]), list(content["serials"]), rates)
+        verified = Verified(list(content["hardware"]), list(map(str, content["serials"])), rates)
     except (FileNotFoundError, NotADirectoryError):
         return None
-    except (OSError, ValueError, TypeError, KeyError, AttributeError, RecursionError):
+    except (OSError, ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError):
         raise NtxError(f"{path} cannot be read. {_AGAIN}") from None
     if verified.hardware != describe_hardware():
         raise NtxError(f"The hardware has changed since the sources were verified. {_AGAIN}")

@@ -8,6 +8,7 @@ import gguf
 import numpy as np
 from gguf import GGUFValue, GGUFValueType
 
+from ntx.errors import ModelError
 from ntx.files import atomic_write, require_space
 from ntx.model.architectures import Architecture, Dimensions
 from ntx.model.gguf_header import DEFAULT_ALIGNMENT
@@ -104,6 +105,10 @@ def _make_header(scratch: Path, keys: Mapping[str, object], tensors: Sequence[Ou
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
+    except ValueError as error:  # such as no merges at all, or half a character in the chat template
+        raise ModelError(
+            f"The model's vocabulary or settings cannot be stored in GGUF ({error}). Download it again."
+        ) from error
     finally:
         writer.close()
     return np.fromfile(scratch, np.uint8)

@@ -71,7 +71,7 @@ def list_tensors(path: Path) -> dict[str, StoredTensor]:
         for name, entry in json.loads(header).items():
             if name != "__metadata__":
                 begin, end = map(int, entry["data_offsets"])
-                if not 0 <= begin <= end:
+                if not 0 <= begin <= end < 1 << 63:
                     raise ValueError(f"tensor {name} has bad offsets")
                 shape = tuple(map(int, entry["shape"]))
                 offset = 8 + header_bytes + begin

@@ -122,6 +122,6 @@ def _read_entry(path: Path) -> StoredModel | None:
                 f"{path} has version {entry['version']}, from a newer ntx. Upgrade ntx, or delete its folder."
             )
         model = StoredModel(entry["origin"], path.parent.name, path.with_name(entry["file"]), entry["from"])
-    except (OSError, ValueError, KeyError, TypeError):
+        return model if model.path.exists() else None
+    except (OSError, ValueError, KeyError, TypeError, RecursionError):
         return None
-    return model if model.path.exists() else None

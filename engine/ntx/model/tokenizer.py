@@ -194,7 +194,8 @@ class Tokenizer:
             raise damaged(metadata.path, f"{END_IDS_KEY} is not a list of token ids")
         named = [self.eos_id, self._named_id(metadata, "eot", None), self._named_id(metadata, "eom", None)]
         spelled = map(self._control_ids.get, _END_SPELLINGS)
-        return frozenset(token for token in (*listed, *named, *spelled) if token is not None)
+        stated = (token for token in listed if 0 <= token < self.vocab_size)
+        return frozenset(token for token in (*stated, *named, *spelled) if token is not None)
 
     def _encode_text(self, text: str) -> list[int]:
         return self._encoder.encode(_SURROGATE.sub("\ufffd", text))

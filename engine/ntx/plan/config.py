@@ -141,6 +141,8 @@ def _convert(setting: Setting, value: Any, folder: Path) -> Any:
         raise UsageError(f"{setting.name} must be {setting.kind.value}, not {value!r:.80}.")
     if isinstance(value, str) and "\0" in value:
         raise UsageError(f"{setting.name} holds a NUL character. Remove it.")
+    if isinstance(value, int) and value.bit_length() > 64:
+        raise UsageError(f"{setting.name} is larger than TOML's numbers may be. Check it.")
     match setting.kind:
         case Kind.SIZE if isinstance(value, str):
             return parse_size(value)

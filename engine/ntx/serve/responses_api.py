@@ -135,8 +135,9 @@ class ResponsesBody(Body):
     def _messages(self) -> list[Json]:
         """The items of one turn of the assistant's become one message."""
         messages: list[Json] = [{"role": "system", "content": self.instructions}] if self.instructions else []
-        for is_assistants, items in itertools.groupby(self.input, lambda item: item.is_assistants):
-            messages += [_assistants_turn(list(items))] if is_assistants else map(Item.as_message, items)
+        for is_assistants, run in itertools.groupby(self.input, lambda item: item.is_assistants):
+            items = list(run)
+            messages += [_assistants_turn(items)] if is_assistants else map(Item.as_message, items)
         return messages
 
 
