@@ -2,16 +2,20 @@
 
 import ctypes
 import errno
+import functools
 import json
 import os
+import re
 import resource
+import shutil
 import signal
 import struct
 
 import numpy as np
+import openai
 import pytest
 
-from ntx.sizes import MIB
+from ntx.sizes import MIB, parse_size
 from tests.cli.process import (
     PATIENCE,
     SMALL,
@@ -22,6 +26,7 @@ from tests.cli.process import (
     run_json,
     start_ntx,
 )
+from tests.serve.process import serving
 from tests.support.small_gguf import CHAT_KEYS, WIDTH, write_small_gguf
 
 ASK = ["-p", "Hi", "--temp", "0", "-n", "4"]
@@ -59,6 +64,19 @@ def test_under_a_cgroup_limit_the_rest_is_streamed(model, tmp_path, expected):
     answer = json.loads(run_in_cgroup(model, tmp_path, 120 * MIB).stdout)
     assert answer["tier_bytes"]["C"] > 8 * MIB
     assert answer["tokens"] == expected
+
+
+def test_a_server_whose_file_is_cut_fails_the_request_and_stays_up(model, tmp_path):
+    path = shutil.copy(model, tmp_path)
+    refusal = ntx("serve", path, *SMALL, "--port", 0, "--ram", "1M")
+    least = parse_size(re.search(r"needs (\S+ \S+) of", refusal.stderr)[1])
+    with serving(path, *SMALL, "--port", 0, "--ram", least + 16 * MIB) as (_, client):
+        ask = functools.partial(client.responses.create, model="any", input="Hi", max_output_tokens=2)
+        assert ask().usage.output_tokens
+        os.truncate(path, MIB)
+        with pytest.raises(openai.InternalServerError, match="was changed, replaced or removed"):
+            ask()
+        assert client.models.list().data
 
 
 def test_a_cgroup_limit_that_nothing_fits_is_refused(model, tmp_path):

@@ -9,13 +9,14 @@ from pathlib import Path
 from tests.fuzz.targets import TARGETS
 
 RESULTS = Path("build/fuzz")
+SCRATCH = "/dev/shm" if Path("/dev/shm").is_dir() else None  # on a disk, writing each input takes longest
 # A hang or a swelling counts as a failure. The limits leave room for the instrumentation and a busy host.
 LIMITS = ["-timeout=20", "-rss_limit_mb=1024", "-max_len=8192"]
 
 
 def fuzz(name, *arguments):
     # libFuzzer ends its process without any clean-up, so the scratch folder is made here.
-    with tempfile.TemporaryDirectory(prefix="ntx-fuzz-") as scratch:
+    with tempfile.TemporaryDirectory(prefix="ntx-fuzz-", dir=SCRATCH) as scratch:
         command = [sys.executable, "-m", "tests.fuzz.campaign", name, scratch, *LIMITS, *arguments]
         return subprocess.run(command).returncode == 0
 

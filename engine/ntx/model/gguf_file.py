@@ -62,7 +62,7 @@ class GgufFile:
             raise unreadable(path, error) from error
         if not unchanged or len(data) < size:
             raise ModelError(
-                f"{path} changed while it was in use. Wait until it is complete, then try again."
+                f"{path} changed while it was in use. Wait until it is complete, then start ntx again."
             )
         return data
 
