@@ -56,6 +56,11 @@ def test_a_written_file_reads_back_the_same(path, config):
     assert list(path.parent.iterdir()) == [path]
 
 
+def test_choices_may_be_in_capitals(path):
+    path.write_text('[runtime]\ndevice = "CPU"\nkv_type = "Q8_0"')
+    assert load_config(path).runtime == RuntimeOptions(device="cpu", kv_type="q8_0")
+
+
 def test_sizes_are_written_as_people_write_them(path):
     write_config(path, Config(runtime=RuntimeOptions(vram=24 * GIB, ram=1536 * MIB)), "")
     assert tomllib.loads(path.read_text())["runtime"] == {"vram": "24G", "ram": "1536M"}
@@ -89,8 +94,9 @@ def test_relative_paths_start_at_the_file(path):
         ("[server]\nport = 70000", "port must be between"),
         ('[server]\nallow_host = "a"', "a list of quoted strings"),
         ('model = "a\\u0000"', "NUL"),
+        pytest.param("[runtime]\nvram = " + "9" * 400, "vram is larger", id="long number"),
         pytest.param("a = " + "[" * 100_000, "nests too deeply|not valid TOML", id="deep"),
-        pytest.param("#" * 2 * MIB, "not an ntx config", id="huge"),
+        pytest.param("#" * 2 * MIB, r"over 1\.0 MiB", id="huge"),
     ],
 )
 def test_mistakes_are_named(path, text, message):

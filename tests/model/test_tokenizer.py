@@ -163,6 +163,14 @@ def test_long_runs_of_one_character_finish(vocabulary, name, repeats):
         assert tokenizer.decode(tokenizer.encode(text)) == " " * (name == "llama-spm") + text
 
 
+def test_a_long_run_of_accents_is_put_in_order_where_the_file_asks(vocabulary):
+    metadata = GgufFile.open(vocabulary("qwen2")).metadata
+    metadata[byte_pairs.NFC_KEY] = True
+    tokenizer, above, below = Tokenizer(metadata), "\u0301", "\u0316"
+    ids = tokenizer.encode("e" + (above + below) * 50_000)
+    assert tokenizer.decode(ids) == "é" + below * 50_000 + above * 49_999
+
+
 @pytest.mark.full
 @pytest.mark.parametrize("character", "a7")
 def test_a_run_longer_than_a_slice_gives_the_unsliced_ids(vocabulary, monkeypatch, character):
@@ -183,3 +191,8 @@ def test_a_run_longer_than_a_slice_gives_the_unsliced_ids(vocabulary, monkeypatc
 def test_unknown_tokenizers_are_refused_by_name(tmp_path, keys, cause):
     with pytest.raises(ModelError, match=cause):
         load(write_small_gguf(tmp_path / "model.gguf", keys))
+
+
+def test_end_tokens_outside_the_vocabulary_are_passed_over(tmp_path):
+    keys = {"tokenizer.ntx.end_token_ids": [5, -1, 1000]}
+    assert load(write_small_gguf(tmp_path / "model.gguf", keys)).end_ids == {2, 5}
