@@ -7,6 +7,7 @@ from ntx.decode.errors import ContextOverflowError
 from ntx.errors import ModelError
 from ntx.model.chat_template import TEMPLATE_KEY, ChatTemplate
 from ntx.model.gguf_file import GgufFile
+from ntx.model.harmony import with_thinking
 from ntx.model.tokenizer import Tokenizer
 
 _SLICE_CHARACTERS = 128 * 1024
@@ -46,6 +47,8 @@ class PromptEncoder:
     ) -> list[int]:
         """`variables` are further ones for the template."""
         self._refuse_far_too_long("".join([message["content"] for message in messages]), context)
+        if self.tokenizer.harmony:
+            messages = with_thinking(messages)
         fragments = self.template.fragments(messages, tools, variables or {})
         # Again, since the bulk may be in tools or their calls.
         self._refuse_far_too_long("".join([text for text in fragments if isinstance(text, str)]), context)

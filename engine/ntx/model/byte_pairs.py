@@ -21,6 +21,8 @@ DIGIT_PATTERN = r"\p{N}"
 GPT2_PATTERN = rf"'s|'t|'re|'ve|'m|'ll|'d| ?\p{{L}}+| ?\p{{N}}+|{_SYMBOLS}|\s+(?!\S)|\s+"
 _LLAMA3_PATTERN = rf"{_CONTRACTIONS}|{_LEAD}\p{{L}}+|\p{{N}}{{1,3}}|{_SYMBOLS}[\r\n]*|{_SPACES}"
 _QWEN2_PATTERN = rf"{_CONTRACTIONS}|{_LEAD}\p{{L}}+|\p{{N}}|{_SYMBOLS}[\r\n]*|{_SPACES}"
+_GPT4O_WORD = rf"{_LEAD}{_UPPER}*{_LOWER}+{_CONTRACTIONS}?|{_LEAD}{_UPPER}+{_LOWER}*{_CONTRACTIONS}?"
+_GPT4O_PATTERN = rf"{_GPT4O_WORD}|\p{{N}}{{1,3}}|{_SYMBOLS}[\r\n/]*|{_SPACES}"
 _TEKKEN_PATTERN = rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*|\p{{N}}|{_SYMBOLS}[\r\n/]*|{_SPACES}"
 
 
@@ -38,6 +40,7 @@ PRE_TOKENIZERS = (
     PreTokenizer(("qwen2", "deepseek-r1-qwen"), (_QWEN2_PATTERN,)),
     PreTokenizer(("smollm", "starcoder", "refact"), (DIGIT_PATTERN, GPT2_PATTERN)),
     PreTokenizer(("tekken",), (_TEKKEN_PATTERN,), whole_words=True, adds_bos=True),
+    PreTokenizer(("gpt-4o",), (_GPT4O_PATTERN,)),
     PreTokenizer(("gpt-2",), (GPT2_PATTERN,)),
 )
 

@@ -31,7 +31,7 @@ class _Vocabulary:
 def vocabulary_keys(folder: Path, vocab_size: int) -> Keys:
     try:
         return _translate(folder, vocab_size)
-    except (KeyError, TypeError, ValueError, AttributeError, StopIteration) as error:
+    except (LookupError, TypeError, ValueError, AttributeError, StopIteration) as error:
         raise damaged(folder, f"its tokenizer files are not laid out as expected ({error!r:.80})") from error
 
 

@@ -15,6 +15,7 @@ from ntx.model.architectures import find_architecture
 from ntx.model.byte_pairs import NFC_KEY as NFC_KEY
 from ntx.model.byte_pairs import BytePairEncoder
 from ntx.model.gguf_file import GgufFile
+from ntx.model.harmony import HarmonyDecoder, find_markers
 from ntx.model.metadata import Metadata, damaged
 from ntx.model.sentence_pieces import SentencePieceEncoder
 
@@ -77,6 +78,7 @@ class Tokenizer:
         encoder_class = BytePairEncoder if kind == "gpt2" else SentencePieceEncoder
         spellings = list(metadata.strings("tokenizer.ggml.tokens"))
         self.vocab_size = len(spellings)
+        self.harmony = find_markers(spellings)
         self._control_ids: dict[str, int] = {}
         self._user_defined_ids: dict[str, int] = {}
         self._encoder = encoder_class(metadata, self._index(metadata, spellings, encoder_class))
@@ -155,8 +157,8 @@ class Tokenizer:
         """The text as a continuation: SentencePiece's leading space is kept."""
         return b"".join(map(self.token_bytes, ids)).decode(errors="replace")
 
-    def stream_decoder(self) -> StreamDecoder:
-        return StreamDecoder(self)
+    def stream_decoder(self) -> StreamDecoder | HarmonyDecoder:
+        return HarmonyDecoder(self.harmony, StreamDecoder(self)) if self.harmony else StreamDecoder(self)
 
     def _index(
         self, metadata: Metadata, spellings: list[str], encoder: type[BytePairEncoder | SentencePieceEncoder]
@@ -171,7 +173,8 @@ class Tokenizer:
         control_types = (TokenType.CONTROL, TokenType.UNKNOWN)
         for token, (spelling, token_type) in enumerate(zip(spellings, types, strict=True)):
             # Some converters leave end tokens unmarked. An unmarked </s> is the HTML tag.
-            if token_type in control_types or (spelling in _END_SPELLINGS and spelling != "</s>"):
+            unmarked = (spelling in _END_SPELLINGS and spelling != "</s>") or token in (self.harmony or ())
+            if token_type in control_types or unmarked:
                 self._control_ids[spelling] = token
             elif token_type == TokenType.USER_DEFINED:
                 self._user_defined_ids[spelling] = token
@@ -195,7 +198,10 @@ class Tokenizer:
         named = [self.eos_id, self._named_id(metadata, "eot", None), self._named_id(metadata, "eom", None)]
         spelled = map(self._control_ids.get, _END_SPELLINGS)
         stated = (token for token in listed if 0 <= token < self.vocab_size)
-        return frozenset(token for token in (*stated, *named, *spelled) if token is not None)
+        found = frozenset(token for token in (*stated, *named, *spelled) if token is not None)
+        return (
+            found - {self.harmony.end} | {self.harmony.call, self.harmony.return_} if self.harmony else found
+        )
 
     def _encode_text(self, text: str) -> list[int]:
         return self._encoder.encode(_SURROGATE.sub("\ufffd", text))

@@ -56,7 +56,8 @@ class Dialect:
     def __init__(self, prompts: PromptEncoder) -> None:
         self.prompts = prompts
         self._grammars = Grammars(prompts.tokenizer)
-        self._may_think = THINK_CLOSER in prompts.template_source
+        self._harmony = prompts.tokenizer.harmony
+        self._may_think = THINK_CLOSER in prompts.template_source or bool(self._harmony)
 
     def prompt(self, chat: Chat, context: int) -> list[int]:
         messages, tools = chat.messages, chat.tools
@@ -71,6 +72,11 @@ class Dialect:
 
     def constraint(self, chat: Chat, prompt: Sequence[int]) -> Callable[[], Constraint] | None:
         answer = None if chat.schema is None else json_rule(chat.schema)
+        if self._harmony and (chat.callable_tools or answer):
+            lark = formats.harmony_grammar(
+                self._harmony, chat.callable_tools, required=chat.call_required, answer=answer
+            )
+            return self._grammars.compile(lark, "tools" if chat.callable_tools else "response_format")
         if form := self._call_format(chat):
             options = {"required": chat.call_required, "parallel": chat.parallel_calls}
             lark, blamed = formats.tool_grammar(form, chat.callable_tools, answer=answer, **options), "tools"
@@ -120,6 +126,8 @@ class Dialect:
     @functools.cached_property
     def _template_format(self) -> CallFormat | None:
         """Found by having the template write a call."""
+        if self._harmony:
+            return formats.TAGGED  # as its decoder writes them
         try:
             text = self.prompts.template.render(_SAMPLE_CHAT, tools=[_SAMPLE_TOOL])
         except NtxError:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ntx.decode.grammar import json_rule
+from ntx.model.harmony import Markers
 
 Json = dict[str, Any]
 
@@ -56,9 +57,8 @@ def tool_grammar(
     rules = ["call: " + " | ".join(f"tool{index}" for index in range(len(tools))), "SPACE: /[ \\n]{1,2}/"]
     for index, tool in enumerate(tools):
         function = tool["function"]
-        schema = json_rule({"type": "object", **function["parameters"]}, lenient=not function.get("strict"))
         after_name = f": {quoted(function['name'])}, {quoted(form.key)}: "
-        rules.append(f"tool{index}: {quoted(after_name)} {schema} {quoted('}')}")
+        rules.append(f"tool{index}: {quoted(after_name)} {_arguments_rule(function)} {quoted('}')}")
     more = f" ({quoted(form.joiner + _NAME)} call)*" if parallel and form.joiner else ""
     calls = f"call{more} {quoted(form.closer)}" if form.closer else f"call{more}"
     whole = f"{quoted(form.opener + form.gap + _NAME)} {calls}"
@@ -71,6 +71,28 @@ def tool_grammar(
         start = f"TEXT? | {whole}"
         rules.append(f"TEXT: {_ANY_TEXT} & ~({quoted(form.trigger)} {_ANY_TEXT})")
     return "\n".join([f"start: {start}", *rules])
+
+
+def harmony_grammar(markers: Markers, tools: Sequence[Json], *, required: bool, answer: str | None) -> str:
+    """Reasoning, then an answer or one call. A call names its tool before or after its channel."""
+    start, channel, constrain, message, end = (f"<[{token}]>" for token in markers[:5])
+    rules = [
+        f'aside: {channel} ("analysis" | "commentary") {message} TEXT? {end} {start} "assistant"',
+        f'as_json: " "? {constrain}? "json"',
+        f'final: {channel} "final" as_json? {message} {answer or "TEXT?"}',
+        f"TEXT: {_ANY_TEXT}",
+    ]
+    endings = [] if required else ["final"]
+    for index, tool in enumerate(tools):
+        to = json.dumps(f" to=functions.{tool['function']['name']}")
+        header = f'({channel} "commentary" {to} | {to} {channel} "commentary") as_json?'
+        rules.append(f"tool{index}: {header} {message} {_arguments_rule(tool['function'])}")
+        endings.append(f"tool{index}")
+    return "\n".join([f"start: aside* ({' | '.join(endings)})", *rules])
+
+
+def _arguments_rule(function: Json) -> str:
+    return json_rule({"type": "object", **function["parameters"]}, lenient=not function.get("strict"))
 
 
 def with_tools_in_the_prompt(messages: Sequence[Json], tools: Sequence[Json]) -> list[Json]:
