@@ -107,10 +107,19 @@ def prefill_then_decode(runner, tokens, singles):
     return np.array(logits)
 
 
-def worst_error(logits, expected):
-    """Of any position, relative to the length of its logits."""
+def _errors(logits, expected):
+    """Of each position, relative to the length of its logits."""
     assert np.shape(logits) == np.shape(expected)
-    return (np.linalg.norm(logits - expected, axis=-1) / np.linalg.norm(expected, axis=-1)).max()
+    return np.linalg.norm(logits - expected, axis=-1) / np.linalg.norm(expected, axis=-1)
+
+
+def worst_error(logits, expected):
+    return _errors(logits, expected).max()
+
+
+def typical_error(logits, expected):
+    """For a mixture: rounding turns a router's near-ties, and those positions then differ by far more."""
+    return np.median(_errors(logits, expected))
 
 
 # What rounding costs in the small random models. A wrong bit in a format costs several times as much.

@@ -23,6 +23,7 @@ from tests.engine.backends import (
     KERNEL_SETS,
     load,
     prefill_then_decode,
+    typical_error,
 )
 from tests.engine.test_tiers import truncate
 from tests.support.tiny_models import VOCAB_SIZE
@@ -56,11 +57,6 @@ def run(path, backend, experts, **options):
     with load(path, backend, experts=experts, **options) as runner:
         count = 8 if backend == "emulated" else 50
         return prefill_then_decode(runner, TOKENS[:count], count // 2), runner.expert_counts
-
-
-def typical_error(logits, expected):
-    """Rounding turns a router's near-ties, and those rows then differ by far more."""
-    return np.median(np.linalg.norm(logits - expected, axis=-1) / np.linalg.norm(expected, axis=-1))
 
 
 @pytest.fixture(scope="module")

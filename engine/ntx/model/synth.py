@@ -34,6 +34,8 @@ _NOT_LLAMA = {"qwen3-30b-a3b": "qwen3moe"}
 _RUN_WEIGHTS = 256
 _POOL_RUNS = 8192
 _PIECE_BYTES = 2 * MIB
+# Random attention averages all tokens into one direction, and random routers would follow it to a few experts.
+_MIXTURE_ATTENTION_GAIN = 0.3
 _CONTROL_TOKENS = [
     "<|begin_of_text|>",
     "<|end_of_text|>",
@@ -72,13 +74,16 @@ def random_tensors(dimensions: Dimensions, quant: str, architecture: str = "llam
     for slot in tensor_slots(ARCHITECTURES[architecture], dimensions):
         if slot.required or slot.role == "output":
             target = choose_type(mix, slot, dimensions, tied=False)
+            gain = _MIXTURE_ATTENTION_GAIN if dimensions.experts and slot.role == "attention_output" else 1
             tensors.append(
-                OutputTensor(slot.gguf_name, slot.shape, target, _random_pieces(slot, target, random))
+                OutputTensor(slot.gguf_name, slot.shape, target, _random_pieces(slot, target, random, gain))
             )
     return tensors
 
 
-def _random_pieces(slot: TensorSlot, target: TensorType, random: np.random.Generator) -> Iterator[Bytes]:
+def _random_pieces(
+    slot: TensorSlot, target: TensorType, random: np.random.Generator, gain: float
+) -> Iterator[Bytes]:
     """Draws each run of weights from a small encoded pool: rows all differ, at the speed of a copy."""
     if len(slot.shape) == 1:
         yield np.ones(slot.shape, np.float32).view(np.uint8)
@@ -90,7 +95,7 @@ def _random_pieces(slot: TensorSlot, target: TensorType, random: np.random.Gener
         yield logit_weights.view(np.uint8)
         return
     # With this spread a matrix keeps the size of its input, so the residual grows like the root of the depth.
-    pool = _encoded_runs(target.name, 1.0 if slot.role == "embedding" else slot.shape[0] ** -0.5)
+    pool = _encoded_runs(target.name, 1.0 if slot.role == "embedding" else gain * slot.shape[0] ** -0.5)
     runs, step = math.prod(slot.shape) // _RUN_WEIGHTS, _PIECE_BYTES // pool.shape[1]
     for start in range(0, runs, step):
         yield pool.take(random.integers(_POOL_RUNS, size=min(step, runs - start)), axis=0).reshape(-1)
