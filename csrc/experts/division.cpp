@@ -1,6 +1,6 @@
 #include "experts/division.h"
 
-#include <cmath>
+#include <algorithm>
 
 namespace ntx {
 namespace {
@@ -28,7 +28,7 @@ double Divider::link_seconds(size_t bytes) const {
 Division Divider::divide(const ExpertShape& shape, std::span<const int> counts, int most_split) {
   const int size = int(counts.size());
   const size_t down_bytes = shape.range(kDown).bytes;
-  const double now = host_stamp()(), backlog = greater(0.0, link_free_at_ - now);
+  const double now = host_stamp()(), backlog = std::clamp(link_free_at_ - now, 0.0, promotions_left_);
   const double whole = link_seconds(shape.bytes());
   Division best{size, 0, size * whole};
   if (most_split >= 0 && !rates_.empty()) {
@@ -49,6 +49,7 @@ Division Divider::divide(const ExpertShape& shape, std::span<const int> counts, 
     }
   }
   link_free_at_ = now + backlog + best.link_seconds;
+  promotions_left_ = best.link_seconds > 0 ? 0 : backlog;  // the layer waits for all that is queued before it
   demand_seconds_ += best.link_seconds;
   return best;
 }
@@ -57,13 +58,14 @@ bool Divider::can_promote(size_t slot_bytes) {
   const double now = host_stamp()(), elapsed = now - credited_at_, cost = 2 * link_seconds(slot_bytes);
   credited_at_ = now;
   const double busy = lesser(elapsed, demand_seconds_);
-  demand_seconds_ -= busy;
+  demand_seconds_ = 0;
   credit_ = lesser(2 * cost, credit_ + kPromotionShare * elapsed + (elapsed - busy) / 2);
   return credit_ >= cost;
 }
 
 void Divider::promoted(size_t bytes) {
   credit_ -= link_seconds(bytes);
+  promotions_left_ += link_seconds(bytes);
   link_free_at_ = greater(link_free_at_, host_stamp()()) + link_seconds(bytes);
 }
 

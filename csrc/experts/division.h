@@ -29,7 +29,7 @@ class Divider {
 
   const std::vector<SharedRates> rates_;
   double link_free_at_ = 0, credited_at_ = host_stamp()();
-  double demand_seconds_ = 0, credit_ = 0;
+  double demand_seconds_ = 0, promotions_left_ = 0, credit_ = 0;
 };
 
 }  // namespace ntx

@@ -34,7 +34,7 @@ _NOT_LLAMA = {"qwen3-30b-a3b": "qwen3moe"}
 _RUN_WEIGHTS = 256
 _POOL_RUNS = 8192
 _PIECE_BYTES = 2 * MIB
-# Random attention averages all tokens into one direction, and random routers would follow it to a few experts.
+# Random attention averages all tokens into one direction, which random routers follow to a few experts.
 _MIXTURE_ATTENTION_GAIN = 0.3
 _CONTROL_TOKENS = [
     "<|begin_of_text|>",
