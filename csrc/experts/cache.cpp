@@ -7,7 +7,7 @@ namespace ntx {
 namespace {
 
 // A promotion costs two copies, which a difference in chance of this much soon repays.
-constexpr float kPromotionMargin = 0.08f;
+constexpr float kPromotionMargin = 0.15f;
 
 }  // namespace
 
@@ -99,6 +99,7 @@ void ExpertCache::assign(ExpertTier tier, Slot& slot, int expert) {
 
 void ExpertCache::hold(std::span<const int> experts) {
   for (const int expert : held_) std::ranges::fill(entries_[expert].held, false);
+  layer_ = experts[0] / layout_.dims.experts;
   held_.assign(experts.begin(), experts.end());
   for (const int expert : held_) entries_[expert].held[tier(expert) == kOnDevice ? kOnDevice : kInRam] = true;
   std::erase_if(reading_, [&](Slot* slot) {
@@ -145,7 +146,13 @@ const uint8_t* ExpertCache::in_ram(int expert, bool for_cpu) {
 
 float ExpertCache::worth(ExpertTier tier, const Slot& slot) const {
   if (slot.expert == kNobody) return -2;
-  return tier == kInRam && entries_[slot.expert].slots[kOnDevice] ? -1 : usage_.chance(slot.expert);
+  const float chance = usage_.chance(slot.expert);
+  if (tier == kOnDevice) return chance;
+  if (entries_[slot.expert].slots[kOnDevice]) return -1;
+  // Every read evicts one, so it pays to count the wait for its layer's turn. This is uses for each pass
+  // waited.
+  const int layers = layout_.dims.layers, ahead = slot.expert / layout_.dims.experts - layer_;
+  return chance / (1 - chance + chance * float(ahead > 0 ? ahead : ahead + layers) / float(layers));
 }
 
 ExpertCache::Slot* ExpertCache::weakest(ExpertTier tier, Pool& pool) {

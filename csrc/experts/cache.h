@@ -75,6 +75,7 @@ class ExpertCache {
   std::unique_ptr<Memory> attachment_;
   std::vector<Pool> pools_;
   std::vector<Entry> entries_;
+  int layer_ = 0;
   std::vector<int> held_;
   std::vector<Slot*> reading_;
   size_t bytes_read_ = 0;

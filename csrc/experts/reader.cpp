@@ -52,7 +52,7 @@ void ExpertReader::work(const char* track) {
   std::unique_lock lock(mutex_);
   for (;;) {
     ordered_.wait(lock, [&] {
-      return stopping_ || !needed_.empty() || (!predicted_.empty() && needed_under_way_ == 0);
+      return stopping_ || !needed_.empty() || !predicted_.empty();
     });
     if (stopping_) return;
     const bool needed = !needed_.empty();

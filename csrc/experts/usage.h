@@ -42,7 +42,7 @@ class ExpertUsage {
   int64_t rows() const { return rows_[0]; }
 
  private:
-  static constexpr float kRecentRows = 16, kRecentWeight = 0.5f, kFloor = 1e-9f;
+  static constexpr float kRecentRows = 8, kRecentWeight = 0.6f, kFloor = 1e-9f;
   static constexpr int64_t kPriorRows = 16, kLastingRows = 4096;
 
   int experts_;
