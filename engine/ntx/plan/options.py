@@ -12,6 +12,7 @@ KV_TYPES = ("f16", "q8_0")
 REQUANTS = ("q4_k", "q4_0", "q5_k", "q6_k", "q8_0")
 MAX_THREADS = 1024
 MAX_DRAFT_BUDGET = 1024
+MAX_KV_TOKENS = 1 << 24
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,7 @@ class RuntimeOptions:
     skip_threshold: float | None = None
     requant: str | None = None
     calibration: Path | None = None  # None: the model's own, in the store
+    kv_tokens: int | None = None  # for all sequences together; None or less than a context: one context
 
     @property
     def drafts(self) -> bool:
@@ -57,6 +59,8 @@ class RuntimeOptions:
                 raise UsageError(f"{name} cannot be negative.")
         if self.ctx is not None and self.ctx < 1:
             raise UsageError(f"ctx must be at least 1, not {self.ctx}.")
+        if self.kv_tokens is not None and not 1 <= self.kv_tokens <= MAX_KV_TOKENS:
+            raise UsageError(f"kv_tokens must be between 1 and {MAX_KV_TOKENS}, not {self.kv_tokens}.")
         if self.threads is not None and not 1 <= self.threads <= MAX_THREADS:
             raise UsageError(f"threads must be between 1 and {MAX_THREADS}, not {self.threads}.")
         if self.cpu_share is not None and not 0 <= self.cpu_share <= 100:

@@ -25,6 +25,7 @@ class Limits:
     helper_threads: int = 0  # that compute a share of tier B in place
     kv_quantized: bool = False
     spilled_tokens: int = 0  # the end of the KV cache that lies in RAM, not VRAM
+    extra_tokens: int = 0  # room in the KV cache beyond one context, for further sequences
 
 
 @dataclass(frozen=True)

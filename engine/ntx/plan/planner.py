@@ -68,7 +68,11 @@ def make_plan(
     quantized = options.kv_type == "q8_0"
     if quantized and spec.head_size % _KV_GROUP:
         raise UsageError(f"--kv-type q8_0 needs a head size that is a multiple of {_KV_GROUP}. Use f16.")
-    choices = [Limits(context, rows, min(rows, logit_rows), kv_quantized=quantized) for rows in chunks]
+    extra = max(0, (options.kv_tokens or 0) - context)
+    choices = [
+        Limits(context, rows, min(rows, logit_rows), kv_quantized=quantized, extra_tokens=extra)
+        for rows in chunks
+    ]
 
     for limits in planner.chunks_without_streaming(choices):
         if (plan := planner.attempt(limits, copies=False, reads=False)) and planner.fits_without_rings(plan):
@@ -132,7 +136,7 @@ class _Planner:
         return plan.pass_bytes["C"] == 0 and (plan.pass_bytes["B"] == 0 or not plan.has_tier_a)
 
     def spilling(self, limits: Limits) -> Limits:
-        spills = self.host.gpu and limits.context >= 2 * DEFAULT_CONTEXT
+        spills = self.host.gpu and limits.context >= 2 * DEFAULT_CONTEXT and not limits.extra_tokens
         return replace(limits, spilled_tokens=limits.context - DEFAULT_CONTEXT) if spills else limits
 
     def streaming(self, limits: Limits) -> Plan | None:
@@ -164,10 +168,11 @@ class _Planner:
             ("VRAM", vram, self.budgets.vram) if short_of_vram else ("RAM", ram, self.budgets.ordinary_ram)
         )
         parts = ", ".join(f"{part} {format_size(size)}" for part, size in needs.items() if size)
+        flag = "--kv-tokens" if limits.extra_tokens else "--ctx"
         return BudgetError(
             f"{self.spec.name} needs {format_size(sum(needs.values()))} of {name} with every weight streamed "
             f"({parts}), and has {format_size(budget)}. Raise --{name.lower()}, free some {name}, "
-            f"or lower --ctx from {limits.context}."
+            f"or lower {flag} from {limits.context + limits.extra_tokens}."
         )
 
     def _rings(self, wanted_slot: int, copies: bool, reads: bool) -> Rings:

@@ -66,6 +66,9 @@ HARDWARE_SETTINGS = (
     Setting("vram", Kind.SIZE, "Budget for all that ntx holds in VRAM, such as 24G. Default: what is free."),
     Setting("ram", Kind.SIZE, "Budget for all that ntx holds in RAM, such as 48G. Default: what is free."),
     Setting("ctx", Kind.INTEGER, "Tokens of context to make room for. Default: the planner's choice."),
+    Setting(
+        "kv_tokens", Kind.INTEGER, "Tokens in the KV cache, which all answers share. Default: one context."
+    ),
     Setting("threads", Kind.INTEGER, "CPU threads. Default: the planner's choice."),
     Setting("source", Kind.TEXT, f"How weights on disk are read: {', '.join(SOURCES)}. Default: auto."),
     Setting(

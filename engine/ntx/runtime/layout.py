@@ -21,7 +21,7 @@ _SHAPE = (
 
 
 def kv_pages(limits: Limits) -> int:
-    return round_up(limits.context, PAGE_SIZE) // PAGE_SIZE
+    return round_up(limits.context + limits.extra_tokens, PAGE_SIZE) // PAGE_SIZE
 
 
 def dimensions(spec: ModelSpec, limits: Limits) -> _native.Dimensions:
