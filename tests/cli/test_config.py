@@ -10,7 +10,7 @@ from ntx.cli.options import ModelArgument, with_runtime_options
 from ntx.errors import UsageError
 from ntx.plan.config import Config, default_config_paths, load_config, write_config
 from ntx.plan.options import RuntimeOptions
-from ntx.plan.settings import RUNTIME_SETTINGS, SERVER_SETTINGS, ServerSettings
+from ntx.plan.settings import POWER_SETTINGS, RUNTIME_SETTINGS, SERVER_SETTINGS, PowerSettings, ServerSettings
 from ntx.sizes import GIB, MIB
 
 CLEAN = (
@@ -24,7 +24,8 @@ def path(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("holder", "table"), [(RuntimeOptions, RUNTIME_SETTINGS), (ServerSettings, SERVER_SETTINGS)]
+    ("holder", "table"),
+    [(RuntimeOptions, RUNTIME_SETTINGS), (ServerSettings, SERVER_SETTINGS), (PowerSettings, POWER_SETTINGS)],
 )
 def test_every_field_has_a_flag_and_a_key(holder, table):
     assert {field.name for field in dataclasses.fields(holder)} == {setting.name for setting in table}
@@ -46,6 +47,7 @@ def test_files_read_alike_however_they_were_saved(path, encoding, newline):
             '/models/a "b"\\ \x7f\n🦙.gguf',
             RuntimeOptions("cpu", 0, 1536 * MIB + 1, 4096, 3, "direct"),
             ServerSettings("::", 0, "name", Path("/etc/ntx/key"), True, ("a", "b"), ("*",), 2, 0, 5),
+            power=PowerSettings(0.3, 2, 0, 60, 5),
         ),
     ],
 )

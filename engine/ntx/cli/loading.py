@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from ntx.decode.prompts import PromptEncoder
     from ntx.decode.scheduler import Scheduler
     from ntx.model.gguf_file import GgufFile
+    from ntx.power.monitor import Monitor
     from ntx.runtime.runner import Runner
 
 
@@ -46,6 +47,13 @@ class OpenedModel:
         return Scheduler(runner, self.prompts.tokenizer, parallel, speculation_of(runner))
 
     @contextlib.contextmanager
-    def serving(self, parallel: int) -> Iterator[tuple["Scheduler", "Runner"]]:
-        with self.load(parallel) as runner:
+    def serving(
+        self, parallel: int, monitor: "Monitor | None" = None
+    ) -> Iterator[tuple["Scheduler", "Runner"]]:
+        from ntx.power.sensors import Sensors, find_sensors
+
+        with self.load(parallel) as runner, contextlib.ExitStack() as stack:
+            if monitor:
+                monitor.watch(find_sensors(runner.setup))
+                stack.callback(monitor.watch, Sensors())  # or a thermometer would keep its drive open
             yield self.scheduler(runner, parallel), runner

@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ntx.cli.options import ModelArgument, with_runtime_options
+from ntx.cli.options import ModelArgument, with_power_settings, with_runtime_options
 from ntx.errors import UsageError
 from ntx.files import atomic_write
 from ntx.plan import report
 from ntx.plan.config import Config, write_config
 from ntx.plan.options import RuntimeOptions
-from ntx.plan.settings import ServerSettings
+from ntx.plan.settings import PRICE_SETTINGS, PowerSettings, ServerSettings
 from ntx.plan.what_if import Machine, parse_machine, parse_rate
 from ntx.runtime.hardware import describe_hardware
 from ntx.sizes import format_size
@@ -118,10 +118,12 @@ def describe_plan(setup: "Setup", expected: "Forecast") -> list[str]:
     ]
 
 
+@with_power_settings(PRICE_SETTINGS)
 @with_runtime_options
 def bench(
     model: ModelArgument,
     options: RuntimeOptions,
+    power: PowerSettings,
     prompt_tokens: Annotated[
         int, typer.Option("-p", "--prompt-tokens", min=1, help="Tokens to prefill.")
     ] = 512,
@@ -135,12 +137,12 @@ def bench(
     ] = None,
     pace_link: PaceOption = None,
 ) -> None:
-    """Measure prefill and decode speed against this host's roofline."""
+    """Measure prefill and decode speed against this host's roofline, and the energy of a token."""
     from ntx.measure.bench import run_benchmark
 
     setup = _prepare(model, options, pace_link)
     with atomic_write(trace) if trace else contextlib.nullcontext() as timeline:
-        result = run_benchmark(setup, prompt_tokens, decode_tokens, timeline)
+        result = run_benchmark(setup, prompt_tokens, decode_tokens, timeline, power)
     if as_json:
         print(json.dumps({**setup_fields(setup), **dataclasses.asdict(result)}))
         return
@@ -152,6 +154,7 @@ def bench(
         f"({result.roofline_tok_s:.2f} tokens/s, set by {report.PATH_NAMES[result.bottleneck]})",
         f"Loaded in {result.load_seconds:.1f} s, at {result.load_fraction:.0%} of the drive's rate. "
         f"Peak RAM {format_size(result.peak_ram)}{vram}",
+        *result.energy.lines(power),
         sep="\n",
     )
 

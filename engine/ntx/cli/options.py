@@ -13,7 +13,14 @@ import typer
 from ntx.errors import UsageError
 from ntx.plan.config import Config, load_config
 from ntx.plan.options import RuntimeOptions
-from ntx.plan.settings import HARDWARE_SETTINGS, RUNTIME_SETTINGS, SPEED_SETTINGS, Kind, Setting
+from ntx.plan.settings import (
+    HARDWARE_SETTINGS,
+    RUNTIME_SETTINGS,
+    SPEED_SETTINGS,
+    Kind,
+    PowerSettings,
+    Setting,
+)
 from ntx.runtime.hardware import describe_change, describe_hardware
 from ntx.sizes import parse_size
 
@@ -22,6 +29,7 @@ Command = Callable[..., None]
 MODEL_HELP = "A GGUF file, a Hugging Face name (owner/repo:quant), a safetensors folder or ollama:NAME."
 ModelArgument = Annotated[str, typer.Argument(metavar="MODEL", help=MODEL_HELP)]
 
+POWER_PANEL = "Energy and heat"
 _RUNTIME_PANEL = "Hardware"
 _FLAG_TYPES: dict[Kind, tuple[Any, str | None]] = {
     Kind.TEXT: (str | None, "TEXT"),
@@ -125,6 +133,16 @@ def with_runtime_options(command: Command) -> Command:
         return replace(config.runtime, **given_settings(RUNTIME_SETTINGS, arguments))
 
     return expand_parameter(command, "options", runtime_flags(), build)
+
+
+def with_power_settings(settings: Sequence[Setting]) -> Callable[[Command], Command]:
+    """Goes above `with_runtime_options`, and fills a parameter `power: PowerSettings` in the same way."""
+
+    def build(arguments: dict[str, Any]) -> PowerSettings:
+        path = arguments["config_path"]
+        return replace((load_config(path) if path else Config()).power, **given_settings(settings, arguments))
+
+    return lambda command: expand_parameter(command, "power", setting_flags(settings, POWER_PANEL), build)
 
 
 def _flag_name(setting: Setting) -> str:

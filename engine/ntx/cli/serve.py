@@ -11,6 +11,7 @@ import typer
 from ntx.cli.loading import OpenedModel
 from ntx.cli.options import (
     MODEL_HELP,
+    POWER_PANEL,
     Command,
     expand_parameter,
     given_settings,
@@ -20,7 +21,7 @@ from ntx.cli.options import (
 )
 from ntx.errors import UsageError
 from ntx.plan.config import Config, default_config_paths
-from ntx.plan.settings import RUNTIME_SETTINGS, SERVER_SETTINGS
+from ntx.plan.settings import POWER_SETTINGS, RUNTIME_SETTINGS, SERVER_SETTINGS
 
 _PANEL = "Server"
 
@@ -30,7 +31,11 @@ def register(app: typer.Typer) -> None:
 
 
 def _with_config(command: Command) -> Command:
-    flags = [*setting_flags(SERVER_SETTINGS, _PANEL), *runtime_flags()]
+    flags = [
+        *setting_flags(SERVER_SETTINGS, _PANEL),
+        *runtime_flags(),
+        *setting_flags(POWER_SETTINGS, POWER_PANEL),
+    ]
     return expand_parameter(command, "config", flags, _flags_over_config)
 
 
@@ -45,6 +50,7 @@ def _flags_over_config(arguments: dict[str, Any]) -> Config:
         config.model,
         replace(config.runtime, **given_settings(RUNTIME_SETTINGS, arguments)),
         replace(config.server, **given_settings(SERVER_SETTINGS, arguments)),
+        power=replace(config.power, **given_settings(POWER_SETTINGS, arguments)),
     )
 
 
@@ -92,9 +98,13 @@ def serve(
         from ntx.serve.service import ServedModel, Service
 
         service = Service(
-            [ServedModel(name, Dialect(each.prompts)) for name, each in opened.items()], settings
+            [ServedModel(name, Dialect(each.prompts)) for name, each in opened.items()],
+            settings,
+            config.power,
         )
-        loads = {name: partial(each.serving, settings.parallel) for name, each in opened.items()}
+        loads = {
+            name: partial(each.serving, settings.parallel, service.monitor) for name, each in opened.items()
+        }
         server.serve(service, policy, listener, settings, loads)
 
 

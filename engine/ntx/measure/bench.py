@@ -1,10 +1,11 @@
 """Prefill and decode speed, beside the roofline of the same run."""
 
+import itertools
 import random
 import statistics
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import BinaryIO
 
@@ -14,6 +15,10 @@ from ntx.measure.memory import peak_ram
 from ntx.measure.sequence import feed
 from ntx.measure.timeline import write_timeline
 from ntx.plan.host import Rates
+from ntx.plan.settings import PowerSettings
+from ntx.power.energy import EnergyReport
+from ntx.power.monitor import Monitor
+from ntx.power.sensors import find_sensors
 from ntx.runtime import nvml
 from ntx.runtime.rates import measure_drive
 from ntx.runtime.runner import Runner
@@ -25,6 +30,7 @@ _TRACED_TOKENS = 3
 _PROBE_SECONDS = 1.0
 _PREFILL_SECONDS = 2.0  # a prefill is repeated until this is spent
 _PREFILL_REPEATS = 5
+_ENERGY_SECONDS = 3.0  # a card's counter moves only some ten times a second
 
 
 @dataclass(frozen=True)
@@ -41,10 +47,15 @@ class Benchmark:
     load_fraction: float  # of the drive's rate
     peak_ram: int
     peak_vram: int | None
+    energy: EnergyReport  # of decoding
 
 
 def run_benchmark(
-    setup: Setup, prompt_tokens: int, decode_tokens: int, timeline: BinaryIO | None = None
+    setup: Setup,
+    prompt_tokens: int,
+    decode_tokens: int,
+    timeline: BinaryIO | None = None,
+    prices: PowerSettings | None = None,
 ) -> Benchmark:
     """With `timeline`, a prefill and a few tokens are traced after the figures are taken."""
     plan = setup.plan
@@ -71,6 +82,7 @@ def run_benchmark(
         steps = [_seconds(feed, runner, [tokens[at]], at) for at in positions]
         # Nothing is freed while a model is loaded, so VRAM is at its peak now.
         ram, vram = peak_ram(), nvml.used_by_process() if plan.host.gpu else None
+        energy = _decoding_energy(runner, tokens, positions, prices or PowerSettings())
         if timeline:
             steps_traced = [(tokens[:depth], 0), *(([tokens[at]], at) for at in positions[:_TRACED_TOKENS])]
             write_timeline(timeline, runner.trace(lambda: [feed(runner, *step) for step in steps_traced]))
@@ -90,7 +102,25 @@ def run_benchmark(
         load_fraction=(plan.tier_bytes["A"] + plan.tier_bytes["B"]) / load_seconds / drive_rate,
         peak_ram=ram,
         peak_vram=vram,
+        energy=energy,
     )
+
+
+def _decoding_energy(
+    runner: Runner, tokens: Sequence[int], positions: range, prices: PowerSettings
+) -> EnergyReport:
+    """Decodes again, since reading the sensors would disturb the timing."""
+    monitor = Monitor(prices, lambda warning: None)  # too short a run to be paced
+    monitor.watch(sensors := find_sensors(runner.setup))
+    end = time.monotonic() + _ENERGY_SECONDS
+    for at in itertools.cycle(positions) if sensors.energy else ():
+        monitor.before_pass()
+        feed(runner, [tokens[at]], at)
+        monitor.after_pass(1, 1)
+        if time.monotonic() >= end:
+            break
+    monitor.fall_idle()
+    return monitor.energy
 
 
 def _seconds(action: Callable[..., object], *arguments: object) -> float:

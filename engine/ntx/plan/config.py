@@ -12,14 +12,22 @@ from typing import Any
 from ntx.errors import NtxError, UsageError
 from ntx.files import atomic_write, read_text
 from ntx.plan.options import RuntimeOptions
-from ntx.plan.settings import RUNTIME_SETTINGS, SERVER_SETTINGS, Kind, ServerSettings, Setting
+from ntx.plan.settings import (
+    POWER_SETTINGS,
+    RUNTIME_SETTINGS,
+    SERVER_SETTINGS,
+    Kind,
+    PowerSettings,
+    ServerSettings,
+    Setting,
+)
 from ntx.sizes import GIB, KIB, MIB, format_size, parse_size
 
 CONFIG_VERSION = 1
 MAX_CONFIG_BYTES = MIB
 SYSTEM_CONFIG = Path("/etc/ntx/config.toml")
 
-_SECTIONS = {"runtime": RUNTIME_SETTINGS, "server": SERVER_SETTINGS}
+_SECTIONS = {"runtime": RUNTIME_SETTINGS, "server": SERVER_SETTINGS, "power": POWER_SETTINGS}
 _MODEL = Setting("model", Kind.TEXT, "A GGUF file, a Hugging Face name or ollama:NAME.")
 _HARDWARE = Setting("hardware", Kind.TEXTS, "What this file was made for. ntx warns on other hardware.")
 _TOP_LEVEL_KEYS = ("version", "model", "hardware", *_SECTIONS)
@@ -40,6 +48,7 @@ class Config:
     runtime: RuntimeOptions = field(default_factory=RuntimeOptions)
     server: ServerSettings = field(default_factory=ServerSettings)
     hardware: tuple[str, ...] = ()
+    power: PowerSettings = field(default_factory=PowerSettings)
 
 
 def default_config_paths() -> list[Path]:
@@ -102,6 +111,7 @@ def _parse(document: Mapping[str, Any], folder: Path) -> Config:
         RuntimeOptions(**runtime),
         ServerSettings(**_read_section(document, "server", folder)),
         _convert(_HARDWARE, document.get("hardware", []), folder),
+        PowerSettings(**_read_section(document, "power", folder)),
     )
 
 

@@ -9,6 +9,7 @@ from ntx.plan.options import DEVICES, KV_TYPES, REQUANTS, SOURCES, SUBMITTERS
 
 MAX_PARALLEL = 256
 MAX_QUEUE = 4096
+_MAX_PRICE = 10**9
 
 
 class Kind(Enum):
@@ -60,6 +61,30 @@ class ServerSettings:
                 raise UsageError(f"{name} must be between {lowest} and {highest}, not {value}.")
 
 
+@dataclass(frozen=True)
+class PowerSettings:
+    """The two prices are in any one currency. A limit of 0 is none."""
+
+    price_kwh: float | None = None
+    api_price: float | None = None
+    max_gpu_temp: int = 85
+    max_drive_temp: int = 75
+    max_pcie_replays: int = 60
+
+    def __post_init__(self) -> None:
+        if self.price_kwh is not None and not 0 <= self.price_kwh <= _MAX_PRICE:  # also true of NaN
+            raise UsageError(f"price_kwh must be between 0 and {_MAX_PRICE}, not {self.price_kwh}.")
+        if self.api_price is not None and not 0 < self.api_price <= _MAX_PRICE:
+            raise UsageError(f"api_price must be above 0 and up to {_MAX_PRICE}, not {self.api_price}.")
+        if self.api_price is not None and self.price_kwh is None:
+            raise UsageError("api_price is compared with the cost of electricity, so give price_kwh too.")
+        for name, celsius in (("max_gpu_temp", self.max_gpu_temp), ("max_drive_temp", self.max_drive_temp)):
+            if celsius and not 30 <= celsius <= 110:
+                raise UsageError(f"{name} is in °C, from 30 to 110, or 0 for no limit. It is not {celsius}.")
+        if self.max_pcie_replays < 0:
+            raise UsageError("max_pcie_replays cannot be negative. 0 sets no limit.")
+
+
 # A row here gives a field of RuntimeOptions its flag, its config key and its comment in a written file.
 HARDWARE_SETTINGS = (
     Setting("device", Kind.TEXT, "Where to compute. Default: auto.", "|".join(DEVICES)),
@@ -97,6 +122,17 @@ SPEED_SETTINGS = (
     Setting("calibration", Kind.PATH, "The calibration file. Default: the model's own, in the store."),
 )
 RUNTIME_SETTINGS = (*HARDWARE_SETTINGS, *SPEED_SETTINGS)
+
+PRICE_SETTINGS = (
+    Setting("price_kwh", Kind.NUMBER, "What a kWh costs, to show what a million tokens do.", "PRICE"),
+    Setting("api_price", Kind.NUMBER, "What a hosted API asks for a million tokens of answers.", "PRICE"),
+)
+POWER_SETTINGS = (
+    *PRICE_SETTINGS,
+    Setting("max_gpu_temp", Kind.INTEGER, "Slow down while the GPU is hotter. Default: 85.", "CELSIUS"),
+    Setting("max_drive_temp", Kind.INTEGER, "Slow down while a drive is hotter. Default: 75.", "CELSIUS"),
+    Setting("max_pcie_replays", Kind.INTEGER, "Slow down past so many link errors a minute. Default: 60."),
+)
 
 SERVER_SETTINGS = (
     Setting("host", Kind.TEXT, "Address to listen on. Default: 127.0.0.1."),

@@ -1,7 +1,8 @@
-"""VRAM and power in use, as the driver's management library counts them: what nvidia-smi shows."""
+"""VRAM, power and heat, as the driver's management library counts them: what nvidia-smi shows."""
 
 import functools
 import os
+from collections.abc import Callable
 from typing import Any
 
 
@@ -41,18 +42,42 @@ def used_by_process(pid: int | None = None) -> int | None:
 
 def watts(address: str) -> float | None:
     """What the card at that PCI address draws. None where NVML cannot tell."""
-    if not (nvml := _library()):
-        return None
-    try:
-        card = _cards().get(pci_key(address))
-        return None if card is None else float(nvml.nvmlDeviceGetPowerUsage(card)) / 1000
-    except nvml.NVMLError:
-        return None
+    return _read(address, lambda nvml, card: nvml.nvmlDeviceGetPowerUsage(card) / 1000)
+
+
+def joules(address: str) -> float | None:
+    """Since the driver was loaded. Not every card counts them."""
+    return _read(address, lambda nvml, card: nvml.nvmlDeviceGetTotalEnergyConsumption(card) / 1000)
+
+
+def celsius(address: str) -> float | None:
+    def ask(nvml: Any, card: Any) -> float:
+        try:
+            return float(nvml.nvmlDeviceGetTemperatureV(card, nvml.NVML_TEMPERATURE_GPU))
+        except (AttributeError, nvml.NVMLError):  # older drivers have only the call that CUDA 14 drops
+            return float(nvml.nvmlDeviceGetTemperature(card, nvml.NVML_TEMPERATURE_GPU))
+
+    return _read(address, ask)
+
+
+def pcie_replays(address: str) -> float | None:
+    """Packets that the link had to send again."""
+    return _read(address, lambda nvml, card: nvml.nvmlDeviceGetPcieReplayCounter(card))
 
 
 def pci_key(address: str) -> str:
     """CUDA and NVML write a PCI domain with different numbers of digits."""
     return address.lower()[-len("0000:00:00.0") :]
+
+
+def _read(address: str, ask: Callable[[Any, Any], float]) -> float | None:
+    if not (nvml := _library()):
+        return None
+    try:
+        card = _cards().get(pci_key(address))
+        return None if card is None else ask(nvml, card)
+    except nvml.NVMLError:
+        return None
 
 
 def _cards() -> dict[str, Any]:

@@ -23,6 +23,7 @@ class OpenSource:
     note: str = ""  # such as why `auto` passed over a faster one
     # Bytes per second, measured for that many seconds, where the source does not read the model's files.
     probe: Callable[[float], float] | None = None
+    thermometers: tuple[Callable[[], int | None], ...] = ()  # of drives that the kernel does not see
 
 
 def open_source(name: str, spec: ModelSpec, device: _native.Device, submitter: str = "host") -> OpenSource:
@@ -106,4 +107,5 @@ class _Opener:
             open_drive_source(model, self.device, peer, self.submitter),
             note=KILL_RISK if peer and verified_serials is None else "",  # verify-p2p has told `auto`'s user
             probe=functools.partial(drives_rate, spans, self.device, peer),
+            thermometers=tuple(span.drive.celsius for span in spans),
         )

@@ -1,6 +1,6 @@
 """The server's figures, for Prometheus and for the page."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
@@ -8,13 +8,17 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from ntx.decode.generation import Update
+from ntx.power.monitor import Monitor
 from ntx.serve.residence import Residence
 
 
 class Metrics(Collector):
     """Counts events as they happen, and reads the state of the loaded model when it is scraped."""
 
-    def __init__(self, residence: Residence, status: Callable[[], str], answers: Callable[[], int]) -> None:
+    def __init__(
+        self, residence: Residence, status: Callable[[], str], answers: Callable[[], int], monitor: Monitor
+    ) -> None:
+        self._monitor = monitor
         self._answers = answers
         self._residence = residence
         self._status = status
@@ -88,9 +92,32 @@ class Metrics(Collector):
         yield CounterMetricFamily("ntx_generated_tokens", "Tokens of answers.", now["generated_tokens"])
         if now["watts"] is not None:
             yield GaugeMetricFamily("ntx_gpu_power_watts", "What the GPU draws.", now["watts"])
+        yield from _power_metrics(self._monitor)
 
 
-def _gauges(name: str, meaning: str, label: str, values: dict[str, int]) -> Metric:
+def _power_metrics(monitor: Monitor) -> Iterator[Metric]:
+    """A figure without a sensor or a price is left out."""
+    energy, heat = monitor.energy, monitor.heat.reading
+    joules = CounterMetricFamily("ntx_energy_joules", "Used while answering.", labels=["part"])
+    for part, used in energy.joules.items():
+        joules.add_metric([part], used)
+    yield joules
+    temperatures = {"gpu": heat.gpu_celsius, "drive": heat.drive_celsius}
+    known = {part: celsius for part, celsius in temperatures.items() if celsius is not None}
+    yield _gauges("ntx_temperature_celsius", "As last read while answering.", "part", known)
+    if heat.pcie_replays is not None:
+        yield CounterMetricFamily("ntx_pcie_replays", "Packets that the link sent again.", heat.pcie_replays)
+    for name, meaning, value in (
+        ("ntx_pace", "The share of the time that the limits on heat leave to passes.", monitor.heat.pace),
+        ("ntx_joules_per_token", "Since the start.", energy.joules_per_token),
+        ("ntx_cost_per_million_tokens", "Of electricity, since the start.", energy.cost_per_million_tokens),
+        ("ntx_break_even_streams", "Answers at once that match the API's price.", energy.break_even_streams),
+    ):
+        if value is not None:
+            yield GaugeMetricFamily(name, meaning, value)
+
+
+def _gauges(name: str, meaning: str, label: str, values: Mapping[str, float]) -> Metric:
     family = GaugeMetricFamily(name, meaning, labels=[label])
     for key, value in values.items():
         family.add_metric([key], value)

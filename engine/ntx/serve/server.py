@@ -11,7 +11,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, ExitStack, suppress
+from contextlib import AbstractContextManager, ExitStack
 from types import FrameType
 
 import uvicorn
@@ -23,7 +23,7 @@ from ntx.serve.access import AccessPolicy
 from ntx.serve.app import build_app
 from ntx.serve.listener import url_of
 from ntx.serve.residence import LoadedModel, Weights
-from ntx.serve.service import Service
+from ntx.serve.service import Service, log
 from ntx.serve.worker import Worker
 
 _POLL_SECONDS = 0.05
@@ -79,7 +79,6 @@ def serve(
     loads: Mapping[str, Load],
 ) -> None:
     """Returns after SIGTERM or SIGINT, when the requests under way have finished or their time is up."""
-    sys.setswitchinterval(_SWITCH_INTERVAL_SECONDS)
     url = url_of(listener.getsockname())
     http = HttpServer(service, policy, listener)
     http.thread.start()
@@ -92,7 +91,7 @@ def serve(
         shutdown = _Shutdown(http, settings.drain_seconds)
         _handle_signals(lambda number, frame: shutdown.ask())
         context = service.residence.contexts[first]
-        _log(f"Serving {', '.join(loads)} at {url}/v1 with {context} tokens of context. Chat at {url}/")
+        log(f"Serving {', '.join(loads)} at {url}/v1 with {context} tokens of context. Chat at {url}/")
         while not shutdown.is_due():
             keeper.tend()
             time.sleep(_POLL_SECONDS)
@@ -109,6 +108,7 @@ class Keeper:
         self._service = service
         self._loads = loads
         self._held = ExitStack()
+        sys.setswitchinterval(_SWITCH_INTERVAL_SECONDS)
 
     def load(self, name: str) -> None:
         with ExitStack() as stack:
@@ -116,7 +116,8 @@ class Keeper:
             worker = Worker(
                 scheduler,
                 self._service.metrics.record_pass,
-                lambda cause: _log(f"ntx: a pass failed: {cause}"),
+                lambda cause: log(f"ntx: a pass failed: {cause}"),
+                self._service.monitor,
             )
             worker.thread.start()
             stack.callback(worker.stop)
@@ -133,12 +134,12 @@ class Keeper:
             raise NtxError(_CRASHED)
         if residence.move_out():
             self.unload()
-            _log("Unloaded the model.")
+            log("Unloaded the model.")
         if residence.loaded is None and (name := residence.wanted()) is not None:
             try:
                 self.load(name)
             except NtxError as error:
-                _log(f"ntx: {name} could not be loaded: {error}")
+                log(f"ntx: {name} could not be loaded: {error}")
                 residence.fail(name, error)
 
 
@@ -164,15 +165,10 @@ class _Shutdown:
             return False
         if self._deadline is None:
             self._deadline = time.monotonic() + self._drain_seconds
-            _log(f"Stopping. Requests have {self._drain_seconds} s to finish; a second signal ends them now.")
+            log(f"Stopping. Requests have {self._drain_seconds} s to finish; a second signal ends them now.")
         return not alive or time.monotonic() >= self._deadline
 
 
 def _handle_signals(handler: Callable[[int, FrameType | None], None] | signal.Handlers) -> None:
     signal.signal(signal.SIGTERM, handler)
     signal.signal(signal.SIGINT, handler)
-
-
-def _log(line: str) -> None:
-    with suppress(OSError):  # a closed log is no reason to drop requests
-        print(line, file=sys.stderr, flush=True)

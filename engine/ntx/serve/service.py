@@ -1,16 +1,18 @@
 """What every API shares: the models, the limit on waiting requests, and the way from prompts to a job."""
 
 import asyncio
+import sys
 import time
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass
 from typing import TypeVar
 
 from ntx.decode.generation import Generation
 from ntx.decode.request import Request
-from ntx.plan.settings import ServerSettings
+from ntx.plan.settings import PowerSettings, ServerSettings
+from ntx.power.monitor import Monitor
 from ntx.serve.dialect import Dialect
 from ntx.serve.errors import ApiError
 from ntx.serve.metrics import Metrics
@@ -25,6 +27,11 @@ Encode = Callable[[Dialect, int], Sequence[Request]]
 Result = TypeVar("Result")
 
 
+def log(line: str) -> None:
+    with suppress(OSError):  # a closed log is no reason to drop requests
+        print(line, file=sys.stderr, flush=True)
+
+
 @dataclass(frozen=True)
 class ServedModel:
     name: str
@@ -34,11 +41,14 @@ class ServedModel:
 class Service:
     """Used from the event loop."""
 
-    def __init__(self, models: Sequence[ServedModel], settings: ServerSettings) -> None:
+    def __init__(
+        self, models: Sequence[ServedModel], settings: ServerSettings, power: PowerSettings | None = None
+    ) -> None:
         self.models = {model.name: model for model in models}
         self.created = int(time.time())
         self.residence = Residence(settings.idle_unload)
-        self.metrics = Metrics(self.residence, lambda: self.status, lambda: self._taken)
+        self.monitor = Monitor(power or PowerSettings(), lambda warning: log(f"ntx: {warning}"))
+        self.metrics = Metrics(self.residence, lambda: self.status, lambda: self._taken, self.monitor)
         self._first = models[0]
         self._capacity = settings.parallel + settings.max_queue
         self._taken = 0

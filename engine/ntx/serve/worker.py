@@ -2,13 +2,16 @@
 
 import asyncio
 import threading
+import time
 from collections.abc import Callable, Sequence
 from functools import partial
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 
 from ntx.decode.generation import Generation, Update
 from ntx.decode.scheduler import PassError, Scheduler
 from ntx.errors import NtxError
+from ntx.plan.settings import PowerSettings
+from ntx.power.monitor import Monitor
 from ntx.serve.errors import ApiError
 
 
@@ -56,13 +59,17 @@ class Worker:
         scheduler: Scheduler,
         on_pass: Callable[[Sequence[Update]], None],
         on_failure: Callable[[str], None],
+        monitor: Monitor | None = None,
     ) -> None:
+        self._monitor = monitor or Monitor(PowerSettings(), on_failure)
+        self._rest_until = 0.0
         self._on_pass = on_pass
         self._scheduler = scheduler
         self._on_failure = on_failure
         self._commands: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self._jobs: dict[Generation, Job] = {}
         self.failed_passes = 0  # in a row
+        self.pass_began: float | None = None  # by time.monotonic, while one is under way
         self.thread = threading.Thread(target=self._run, name="ntx-decode", daemon=True)
 
     def submit(self, job: Job) -> None:
@@ -78,14 +85,29 @@ class Worker:
 
     def _run(self) -> None:
         while True:
-            while not (self._scheduler.busy and self._commands.empty()):
-                command = self._commands.get()
-                if command is None:
-                    return
-                command()
-            self._step()
+            busy = self._scheduler.busy
+            if not busy:
+                self._monitor.fall_idle()
+            try:
+                command = self._commands.get(
+                    timeout=max(0, self._rest_until - time.monotonic()) if busy else None
+                )
+            except Empty:
+                command = self._watched_step
+            if command is None:
+                self._monitor.fall_idle()
+                return
+            command()
 
-    def _step(self) -> None:
+    def _watched_step(self) -> None:
+        self._monitor.before_pass()
+        self.pass_began = time.monotonic()
+        updates = self._step()
+        self.pass_began = None
+        rest = self._monitor.after_pass(len(updates), len({update.generation for update in updates}))
+        self._rest_until = time.monotonic() + rest
+
+    def _step(self) -> list[Update]:
         try:
             updates = self._scheduler.step()
         except PassError as error:
@@ -94,13 +116,14 @@ class Worker:
             for job in {self._jobs[generation] for generation in error.generations}:
                 self._remove(job)
                 job.loop.call_soon_threadsafe(job.deliver, ApiError.of(error))
-            return
+            return []
         self._on_pass(updates)
         if updates:
             self.failed_passes = 0
             deliveries = [(self._jobs[update.generation], update) for update in updates]
             # One wake-up of the event loop for the whole pass.
             deliveries[0][0].loop.call_soon_threadsafe(_deliver, deliveries)
+        return updates
 
     def _add(self, job: Job) -> None:
         for generation in job.generations:

@@ -1,0 +1,1 @@
+"""What passes use and what they heat: sensors, energy, cost, and pacing."""
