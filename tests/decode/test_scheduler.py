@@ -103,6 +103,19 @@ def test_requests_that_arrive_together_compute_their_common_pages_once():
     assert sum(row.slot < 128 for rows in runner.passes for row in rows) == 128
 
 
+def test_requests_that_wait_for_a_prefix_hold_up_no_other_prompt_and_keep_their_places():
+    runner, scheduler = setup(parallel=6, max_rows=256)
+    prompts = [[*text_of(64, group), member] for group in range(4) for member in range(2)]
+    generations = [add(scheduler, prompt, 3) for prompt in prompts]
+    scheduler.step()
+    assert scheduler.running == generations[0:6:2]
+    scheduler.step()
+    assert list(scheduler.waiting) == generations[6:]
+    drain(scheduler)
+    assert sum(row.slot < 64 for rows in runner.passes for row in rows) == 4 * 64
+    assert list(map(answer, generations)) == [greedy_continuation(prompt, 3) for prompt in prompts]
+
+
 def test_when_pages_run_out_the_youngest_waits_and_loses_nothing():
     runner, scheduler = setup(context=128, kv_pages=6)
     seeded = [SamplingSettings(seed=seed) for seed in range(3)]

@@ -102,14 +102,24 @@ class Scheduler:
                 self.waiting.appendleft(youngest)
 
     def _admit(self) -> None:
+        # Those that wait a pass for a prefix keep their places, and leave this pass's rows to later prompts.
+        deferred: list[Generation] = []
+        try:
+            self._admit_around(deferred)
+        finally:
+            self.waiting.extendleft(reversed(deferred))
+
+    def _admit_around(self, deferred: list[Generation]) -> None:
         running = self.running
         rows = sum(len(other.tokens) - other.table.filled for other in running)
-        while self.waiting and len(running) < self.parallel and rows < self._max_rows:
+        while self.waiting and len(running) + len(deferred) < self.parallel and rows < self._max_rows:
             generation = self.waiting[0]
             if self._prefix_is_on_its_way(generation):
-                return
+                deferred.append(self.waiting.popleft())
+                continue
             # Leave a page for each that will grow, or the newcomer would soon be sent back.
             spare = sum(pages_for(other.max_length - 1) > len(other.table.pages) for other in running)
+            spare += len(deferred)
             # Counted as running first, so that its pages are freed if copying a prefix fails.
             running.append(self.waiting.popleft())
             if not self.pool.claim(generation.table, generation.tokens, spare):
