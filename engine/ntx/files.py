@@ -29,7 +29,13 @@ _BYTE_ORDER_MARKS = (
 _PARTIAL_SUFFIX = ".ntx-partial"
 
 
-def read_text(path: str | Path, *, keep_line_endings: bool = False, limit: int = MAX_TEXT_BYTES) -> str:
+def read_text(
+    path: str | Path,
+    *,
+    keep_line_endings: bool = False,
+    limit: int = MAX_TEXT_BYTES,
+    keep_bad_bytes: bool = False,
+) -> str:
     """The text of a UTF-8 or UTF-16 file, without its byte-order mark and with CRLF read as LF."""
     data = bytearray()
     try:
@@ -43,7 +49,7 @@ def read_text(path: str | Path, *, keep_line_endings: bool = False, limit: int =
     if max(size, len(data)) > limit:
         raise UsageError(f"{path} is over {format_size(limit)}, the limit for such a file.")
     try:
-        text = data.decode(_guess_encoding(data))
+        text = data.decode(_guess_encoding(data), "surrogateescape" if keep_bad_bytes else "strict")
     except UnicodeDecodeError as error:
         raise UsageError(
             f"{path} is not UTF-8 or UTF-16 text (see byte {error.start}). Save it as UTF-8."

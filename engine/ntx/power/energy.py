@@ -57,9 +57,10 @@ class EnergyReport:
     @staticmethod
     def of(joules: Mapping[str, float], tokens: int, streams: float, prices: PowerSettings) -> "EnergyReport":
         """`streams` is how many answers shared a pass, on average."""
-        if not (tokens and sum(joules.values())):
+        total = math.fsum(joules.values())
+        if not (tokens and total):
             return EnergyReport(joules)
-        per_token = sum(joules.values()) / tokens
+        per_token = total / tokens
         if prices.price_kwh is None:
             return EnergyReport(joules, per_token)
         cost = per_token * 1e6 / _JOULES_PER_KWH * prices.price_kwh

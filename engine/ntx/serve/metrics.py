@@ -22,7 +22,7 @@ class Metrics(Collector):
         self._answers = answers
         self._residence = residence
         self._status = status
-        self._generated = 0
+        self.generated_tokens = 0
         self.registry = registry = CollectorRegistry()
         self.first_token = Histogram(
             "ntx_time_to_first_token_seconds",
@@ -45,7 +45,7 @@ class Metrics(Collector):
         ProcessCollector(registry=registry)
 
     def record_pass(self, updates: Sequence[Update]) -> None:
-        self._generated += len(updates)
+        self.generated_tokens += len(updates)
         self._per_pass.observe(len(updates))
         for ended in (update.generation for update in updates if update.finish_reason):
             self._prompts.labels("cache").inc(ended.cached_tokens)
@@ -71,7 +71,7 @@ class Metrics(Collector):
             "tier_bytes": dict(model.weights.tier_bytes) if model else dict.fromkeys("ABC", 0),
             "link_bytes": model.weights.link_bytes if model else 0,
             "passes": model.scheduler.passes if model else 0,
-            "generated_tokens": self._generated,
+            "generated_tokens": self.generated_tokens,
             "watts": model.weights.watts() if model else None,
         }
 
