@@ -17,7 +17,7 @@ def build_app() -> "typer.Typer":
     # Imported here, so that Ctrl-C during the imports is handled like any other.
     import typer
 
-    from ntx.cli import chat, measure, models, quality, run, serve
+    from ntx.cli import batch, chat, fleet, measure, models, quality, run, serve
 
     app = typer.Typer(
         help="Run language models that are too big for your GPU.",
@@ -40,7 +40,7 @@ def build_app() -> "typer.Typer":
     ) -> None:
         pass
 
-    for commands in (run, chat, serve, measure, quality, models):
+    for commands in (run, chat, serve, batch, fleet, measure, quality, models):
         commands.register(app)
     return app
 

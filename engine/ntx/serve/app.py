@@ -2,7 +2,7 @@
 
 import asyncio
 
-from fastapi import FastAPI
+from fastapi import APIRouter, FastAPI
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
@@ -18,11 +18,15 @@ from ntx.serve.status_routes import status_router
 
 
 def build_app(service: Service, policy: AccessPolicy, aborting: asyncio.Event) -> FastAPI:
+    routers = [router(service, aborting) for router in (openai_router, responses_router, anthropic_router)]
+    return guarded_app([*routers, status_router(service)], policy)
+
+
+def guarded_app(routers: list[APIRouter], policy: AccessPolicy) -> FastAPI:
     # FastAPI's documentation pages load scripts from other sites, so they are off.
     app = FastAPI(openapi_url=None)
-    for router in (openai_router, responses_router, anthropic_router):
-        app.include_router(router(service, aborting))
-    app.include_router(status_router(service))
+    for router in routers:
+        app.include_router(router)
 
     @app.exception_handler(HTTPException)
     async def no_such_route(request: Request, error: HTTPException) -> Response:

@@ -15,6 +15,7 @@ from contextlib import AbstractContextManager, ExitStack
 from types import FrameType
 
 import uvicorn
+from starlette.types import ASGIApp
 
 from ntx.decode.scheduler import Scheduler
 from ntx.errors import NtxError
@@ -35,13 +36,14 @@ _IDLE_CONNECTION_SECONDS = 75
 _SWITCH_INTERVAL_SECONDS = 0.0005
 
 
-class HttpServer:
+class AppServer:
     """Uvicorn on a thread, where it leaves the signals alone."""
 
-    def __init__(self, service: Service, policy: AccessPolicy, listener: socket.socket) -> None:
+    def __init__(self, build: Callable[[asyncio.Event], ASGIApp], listener: socket.socket) -> None:
         self._aborting = asyncio.Event()
         config = uvicorn.Config(
-            build_app(service, policy, self._aborting),
+            build(self._aborting),
+            http="h11",  # also where the fleet extra has brought httptools, which sets no limit on headers
             ws="none",
             lifespan="off",
             log_level="warning",
@@ -68,6 +70,11 @@ class HttpServer:
         self._loop.run_until_complete(self._server.serve([listener]))
 
 
+class HttpServer(AppServer):
+    def __init__(self, service: Service, policy: AccessPolicy, listener: socket.socket) -> None:
+        super().__init__(lambda aborting: build_app(service, policy, aborting), listener)
+
+
 Load = Callable[[], AbstractContextManager[tuple[Scheduler, Weights]]]
 
 
@@ -88,17 +95,25 @@ def serve(
     try:
         first = next(iter(loads))
         keeper.load(first)
-        shutdown = _Shutdown(http, settings.drain_seconds)
-        _handle_signals(lambda number, frame: shutdown.ask())
         context = service.residence.contexts[first]
-        log(f"Serving {', '.join(loads)} at {url}/v1 with {context} tokens of context. Chat at {url}/")
+        greeting = f"Serving {', '.join(loads)} at {url}/v1 with {context} tokens of context. Chat at {url}/"
+        tend_until_stopped(http, settings.drain_seconds, greeting, keeper.tend)
+    finally:
+        http.stop()
+        keeper.unload()
+
+
+def tend_until_stopped(http: AppServer, drain_seconds: int, greeting: str, tend: Callable[[], None]) -> None:
+    """Logs `greeting` once signals are handled, and returns when the drain that one starts is over."""
+    shutdown = _Shutdown(http, drain_seconds)
+    _handle_signals(lambda number, frame: shutdown.ask())
+    try:
+        log(greeting)
         while not shutdown.is_due():
-            keeper.tend()
+            tend()
             time.sleep(_POLL_SECONDS)
     finally:
         _handle_signals(signal.SIG_DFL)  # so that a pass which hangs cannot keep the process
-        http.stop()
-        keeper.unload()
 
 
 class Keeper:
@@ -144,7 +159,7 @@ class Keeper:
 
 
 class _Shutdown:
-    def __init__(self, http: HttpServer, drain_seconds: int) -> None:
+    def __init__(self, http: AppServer, drain_seconds: int) -> None:
         self._http = http
         self._drain_seconds = drain_seconds
         self._signals = 0

@@ -1,0 +1,1 @@
+"""`ntx fleet`: replicas of one model on a Ray cluster, behind one endpoint."""
