@@ -23,6 +23,7 @@ STEPS = {
     "hugepages": "hugepages:apply",
     "engine_install": "engine_install:apply",
     "engine": "engine:apply",
+    "fleet": "fleet:apply",
     "data_path": "data_path:apply",
     "recovery": "kernel_arguments:note_recovery_steps",
     "verify": "verify:apply",
