@@ -43,7 +43,7 @@ class AppServer:
         self._aborting = asyncio.Event()
         config = uvicorn.Config(
             build(self._aborting),
-            http="h11",  # also where the fleet extra has brought httptools, which sets no limit on headers
+            http="h11",  # the parser that is tested, also where the fleet extra has brought another
             ws="none",
             lifespan="off",
             log_level="warning",
