@@ -29,17 +29,34 @@ _BYTE_ORDER_MARKS = (
 _PARTIAL_SUFFIX = ".ntx-partial"
 
 
-def read_text(path: str | Path, *, keep_line_endings: bool = False, limit: int = MAX_TEXT_BYTES) -> str:
+def read_text(
+    path: str | Path,
+    *,
+    keep_line_endings: bool = False,
+    limit: int = MAX_TEXT_BYTES,
+    keep_bad_bytes: bool = False,
+) -> str:
     """The text of a UTF-8 or UTF-16 file, without its byte-order mark and with CRLF read as LF."""
     try:
         with Path(path).open("rb") as file:
-            return read_open_text(file, str(path), keep_line_endings=keep_line_endings, limit=limit)
+            return read_open_text(
+                file,
+                str(path),
+                keep_line_endings=keep_line_endings,
+                limit=limit,
+                keep_bad_bytes=keep_bad_bytes,
+            )
     except OSError as error:
         raise UsageError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
 
 
 def read_open_text(
-    file: BinaryIO, name: str, *, keep_line_endings: bool = False, limit: int = MAX_TEXT_BYTES
+    file: BinaryIO,
+    name: str,
+    *,
+    keep_line_endings: bool = False,
+    limit: int = MAX_TEXT_BYTES,
+    keep_bad_bytes: bool = False,
 ) -> str:
     """Like `read_text`, for a file that is open already, such as stdin."""
     # A pipe has no size, so its bytes are counted as they come.
@@ -54,7 +71,7 @@ def read_open_text(
             "Check that it is the right one, or shorten it."
         )
     try:
-        text = data.decode(guess_encoding(data))
+        text = data.decode(guess_encoding(data), "surrogateescape" if keep_bad_bytes else "strict")
     except UnicodeDecodeError as error:
         raise UsageError(
             f"{name} is not UTF-8 or UTF-16 text (see byte {error.start}). Save it as UTF-8."

@@ -11,10 +11,11 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, ExitStack, suppress
+from contextlib import AbstractContextManager, ExitStack
 from types import FrameType
 
 import uvicorn
+from starlette.types import ASGIApp
 
 from ntx.decode.scheduler import Scheduler
 from ntx.errors import NtxError
@@ -23,7 +24,7 @@ from ntx.serve.access import AccessPolicy
 from ntx.serve.app import build_app
 from ntx.serve.listener import url_of
 from ntx.serve.residence import LoadedModel, Weights
-from ntx.serve.service import Service
+from ntx.serve.service import Service, log
 from ntx.serve.worker import Worker
 
 _POLL_SECONDS = 0.05
@@ -35,13 +36,14 @@ _IDLE_CONNECTION_SECONDS = 75
 _SWITCH_INTERVAL_SECONDS = 0.0005
 
 
-class HttpServer:
+class AppServer:
     """Uvicorn on a thread, where it leaves the signals alone."""
 
-    def __init__(self, service: Service, policy: AccessPolicy, listener: socket.socket) -> None:
+    def __init__(self, build: Callable[[asyncio.Event], ASGIApp], listener: socket.socket) -> None:
         self._aborting = asyncio.Event()
         config = uvicorn.Config(
-            build_app(service, policy, self._aborting),
+            build(self._aborting),
+            http="h11",  # the parser that is tested, also where the fleet extra has brought another
             ws="none",
             lifespan="off",
             log_level="warning",
@@ -68,6 +70,11 @@ class HttpServer:
         self._loop.run_until_complete(self._server.serve([listener]))
 
 
+class HttpServer(AppServer):
+    def __init__(self, service: Service, policy: AccessPolicy, listener: socket.socket) -> None:
+        super().__init__(lambda aborting: build_app(service, policy, aborting), listener)
+
+
 Load = Callable[[], AbstractContextManager[tuple[Scheduler, Weights]]]
 
 
@@ -79,7 +86,6 @@ def serve(
     loads: Mapping[str, Load],
 ) -> None:
     """Returns after SIGTERM or SIGINT, when the requests under way have finished or their time is up."""
-    sys.setswitchinterval(_SWITCH_INTERVAL_SECONDS)
     url = url_of(listener.getsockname())
     http = HttpServer(service, policy, listener)
     http.thread.start()
@@ -89,17 +95,25 @@ def serve(
     try:
         first = next(iter(loads))
         keeper.load(first)
-        shutdown = _Shutdown(http, settings.drain_seconds)
-        _handle_signals(lambda number, frame: shutdown.ask())
         context = service.residence.contexts[first]
-        _log(f"Serving {', '.join(loads)} at {url}/v1 with {context} tokens of context. Chat at {url}/")
+        greeting = f"Serving {', '.join(loads)} at {url}/v1 with {context} tokens of context. Chat at {url}/"
+        tend_until_stopped(http, settings.drain_seconds, greeting, keeper.tend)
+    finally:
+        http.stop()
+        keeper.unload()
+
+
+def tend_until_stopped(http: AppServer, drain_seconds: int, greeting: str, tend: Callable[[], None]) -> None:
+    """Logs `greeting` once signals are handled, and returns when the drain that one starts is over."""
+    shutdown = _Shutdown(http, drain_seconds)
+    _handle_signals(lambda number, frame: shutdown.ask())
+    try:
+        log(greeting)
         while not shutdown.is_due():
-            keeper.tend()
+            tend()
             time.sleep(_POLL_SECONDS)
     finally:
         _handle_signals(signal.SIG_DFL)  # so that a pass which hangs cannot keep the process
-        http.stop()
-        keeper.unload()
 
 
 class Keeper:
@@ -109,6 +123,7 @@ class Keeper:
         self._service = service
         self._loads = loads
         self._held = ExitStack()
+        sys.setswitchinterval(_SWITCH_INTERVAL_SECONDS)
 
     def load(self, name: str) -> None:
         with ExitStack() as stack:
@@ -116,7 +131,8 @@ class Keeper:
             worker = Worker(
                 scheduler,
                 self._service.metrics.record_pass,
-                lambda cause: _log(f"ntx: a pass failed: {cause}"),
+                lambda cause: log(f"ntx: a pass failed: {cause}"),
+                self._service.monitor,
             )
             worker.thread.start()
             stack.callback(worker.stop)
@@ -133,17 +149,17 @@ class Keeper:
             raise NtxError(_CRASHED)
         if residence.move_out():
             self.unload()
-            _log("Unloaded the model.")
+            log("Unloaded the model.")
         if residence.loaded is None and (name := residence.wanted()) is not None:
             try:
                 self.load(name)
             except NtxError as error:
-                _log(f"ntx: {name} could not be loaded: {error}")
+                log(f"ntx: {name} could not be loaded: {error}")
                 residence.fail(name, error)
 
 
 class _Shutdown:
-    def __init__(self, http: HttpServer, drain_seconds: int) -> None:
+    def __init__(self, http: AppServer, drain_seconds: int) -> None:
         self._http = http
         self._drain_seconds = drain_seconds
         self._signals = 0
@@ -164,15 +180,10 @@ class _Shutdown:
             return False
         if self._deadline is None:
             self._deadline = time.monotonic() + self._drain_seconds
-            _log(f"Stopping. Requests have {self._drain_seconds} s to finish; a second signal ends them now.")
+            log(f"Stopping. Requests have {self._drain_seconds} s to finish; a second signal ends them now.")
         return not alive or time.monotonic() >= self._deadline
 
 
 def _handle_signals(handler: Callable[[int, FrameType | None], None] | signal.Handlers) -> None:
     signal.signal(signal.SIGTERM, handler)
     signal.signal(signal.SIGINT, handler)
-
-
-def _log(line: str) -> None:
-    with suppress(OSError):  # a closed log is no reason to drop requests
-        print(line, file=sys.stderr, flush=True)
