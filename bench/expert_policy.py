@@ -4,6 +4,7 @@ ntx's own figures are counted by the engine. The others replay the routes that i
 """
 
 import argparse
+import itertools
 import json
 import sys
 import time
@@ -129,6 +130,9 @@ def main() -> None:
         "--shares", type=float, nargs="+", default=[1 / 8, 1 / 3, 2 / 3], help="of the experts, in RAM"
     )
     parser.add_argument("--tokens", type=int, default=48, help="of each answer")
+    parser.add_argument(
+        "--predicted", type=int, nargs="+", default=[0], metavar="N", help="experts read ahead"
+    )
     arguments = parser.parse_args()
 
     opened = OpenedModel.open(arguments.model, RuntimeOptions(device="cpu", ctx=CONTEXT))
@@ -145,13 +149,18 @@ def main() -> None:
     )
     untrained = replace(setup.plan.experts, usage=None)
     usage = record(with_cache(setup, untrained, 1), training, arguments.tokens)[2]
-    for share in arguments.shares:
-        limited = with_cache(setup, replace(untrained, usage=usage), share)
+    for share, predicted in itertools.product(arguments.shares, arguments.predicted):
+        limited = with_cache(setup, replace(untrained, usage=usage, predicted=predicted), share)
         steps, counts, _, seconds = record(limited, trial, arguments.tokens)
         chosen = np.bincount(
             [expert for needed, counted in steps if counted for expert in needed], minlength=len(usage.shares)
         )
-        figures = {"share": share, "ntx": counts.hit_rates["B"], **compare(limited, steps, usage)}
+        figures = {
+            "share": share,
+            "predicted": predicted,
+            "ntx": counts.hit_rates["B"],
+            **compare(limited, steps, usage),
+        }
         skew = busiest_quarter(chosen.reshape(-1, untrained.experts))
         print(
             json.dumps(

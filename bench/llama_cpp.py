@@ -36,6 +36,8 @@ def measure_llama_cpp(
     partly_in_ram = case.vram is not None and case.ram is None
     command: list[object] = [programs / "llama-bench", "-m", model, "-fa", "on", "-o", "jsonl"]
     command += ["-b", PREFILL_TOKENS, "-r", 1 if case.vram else 3, *(["--no-warmup"] if case.ram else [])]
+    if case.ram:
+        command += ["--repack", 0]  # a repacked copy cannot be paged out
     thread_choices = {threads, max(1, threads // 2)} if partly_in_ram else {threads}
     batches = [PREFILL_TOKENS] if case.vram else [512] if case.device == "cpu" else [512, PREFILL_TOKENS]
     phases: dict[str, list[object]] = {

@@ -4,7 +4,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from ntx.sizes import GIB, MIB
+from ntx.measure.routing import Routing
+from ntx.sizes import GIB
 
 Results = Mapping[
     str, Mapping[str, Any]
@@ -33,13 +34,7 @@ def table(results: Results) -> str:
 def expert_lines(results: Results) -> Iterator[str]:
     for name, result in results.items():
         if found := result.get("ntx", {}).get("experts"):
-            hits = ", ".join(f"{tier} {rate:.0%}" for tier, rate in found["hit_rates"].items())
-            moved = ", ".join(f"{path} {size / MIB:.0f}" for path, size in found["bytes_per_token"].items())
-            yield (
-                f"{name}: hits {hits}; MiB a token: {moved}; touched {found['touched']:.0%}, and "
-                f"{found['touched_decoding']:.0%} decoding; "
-                f"the busiest quarter had {found['busiest_quarter']:.0%}."
-            )
+            yield " ".join([f"{name}:", *Routing(**found).lines()])
 
 
 def round_lines(results: Results) -> Iterator[str]:

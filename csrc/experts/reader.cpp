@@ -51,15 +51,12 @@ void ExpertReader::wait(const Order& order) {
 void ExpertReader::work(const char* track) {
   std::unique_lock lock(mutex_);
   for (;;) {
-    ordered_.wait(lock, [&] {
-      return stopping_ || !needed_.empty() || !predicted_.empty();
-    });
+    ordered_.wait(lock, [&] { return stopping_ || !needed_.empty() || !predicted_.empty(); });
     if (stopping_) return;
     const bool needed = !needed_.empty();
     auto& queue = needed ? needed_ : predicted_;
     const std::shared_ptr<Order> order = queue.front();
     queue.pop_front();
-    needed_under_way_ += needed;
     lock.unlock();
     try {
       Read reads[kExpertParts];
@@ -75,7 +72,6 @@ void ExpertReader::work(const char* track) {
     lock.lock();
     order->done = true;
     finished_.notify_all();
-    if (needed && --needed_under_way_ == 0 && !predicted_.empty()) ordered_.notify_all();
   }
 }
 

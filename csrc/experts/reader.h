@@ -10,7 +10,7 @@
 
 namespace ntx {
 
-// Reads experts into slots. A read that is only predicted starts when the needed ones are done.
+// Reads experts into slots. A read that is only predicted starts when no needed one waits.
 class ExpertReader {
  public:
   struct Order {
@@ -39,7 +39,6 @@ class ExpertReader {
   std::mutex mutex_;
   std::condition_variable ordered_, finished_;
   std::deque<std::shared_ptr<Order>> needed_, predicted_;
-  int needed_under_way_ = 0;
   bool stopping_ = false;
   std::vector<std::jthread> workers_;
 };

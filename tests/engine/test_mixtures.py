@@ -47,9 +47,9 @@ RESIDENT = caches(36, 0)
 CACHES = {
     "ram": caches(0, 36, wave=3),
     "vram over ram": caches(9, 30),
-    "all three": caches(6, 8, wave=2),
-    "one layer's active experts": caches(0, 4),
-    "one slot each": caches(1, 1),
+    "all three": caches(6, 8, wave=2, predicted=2),
+    "one layer's active experts": caches(0, 4, predicted=4),
+    "one slot each": caches(1, 1, predicted=3),
 }
 
 
@@ -107,7 +107,9 @@ def test_cache_size_changes_no_bit(qwen, resident, cache):
 
 @pytest.mark.parametrize("slots", [1, 4, 20])
 def test_cpu_computes_in_place_beside_streamed_attention(qwen, slots):
-    logits, counts = run(qwen, "cpu", caches(0, slots, wave=0), tiers=(0, 1, 1), slots=0, jitter_us=300)
+    logits, counts = run(
+        qwen, "cpu", caches(0, slots, wave=0, predicted=2), tiers=(0, 1, 1), slots=0, jitter_us=300
+    )
     np.testing.assert_array_equal(logits, run(qwen, "cpu", RESIDENT)[0])
     assert counts.link_bytes == 0 < counts.drive_bytes
 
@@ -151,6 +153,16 @@ def test_experts_that_stay_in_use_rise_to_the_device(qwen, backend):
     assert hits[0] < 0.7
     assert hits[-1] == 1
     np.testing.assert_array_equal(answers[-1], answers[0])
+
+
+def test_predicted_experts_are_read_ahead_and_change_no_route(qwen):
+    def decoding(predicted):
+        with load(qwen, "cpu", experts=caches(0, 12, wave=0, predicted=predicted)) as runner:
+            return prefill_then_decode(runner, TOKENS[:40], 40), runner.expert_counts
+
+    (plain, unaided), (logits, aided) = decoding(0), decoding(2)
+    np.testing.assert_array_equal(logits, plain)
+    assert unaided.predicted_uses == 0 < aided.predicted_uses
 
 
 def test_saved_usage_decides_what_is_loaded(qwen):

@@ -71,6 +71,7 @@ class GatedRunner(FakeRunner):
         self.hold, self.resume = self._gate.clear, self._gate.set
         self.resume()
         self.tier_bytes = {"A": 3 << 30, "B": 1 << 30, "C": 0}
+        self.expert_counts = None
 
     @property
     def link_bytes(self):

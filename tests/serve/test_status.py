@@ -5,6 +5,7 @@ import shutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from ntx.runtime.expert_counts import ExpertCounts
 from tests.serve.rig import CHAT, HELLO, wait_until
 
 MARKUP = '<img src=x onerror="document.title=1"><b>bold</b> &amp;'
@@ -33,6 +34,15 @@ def test_metrics_follow_the_traffic(start_rig):
     assert 0 < figures["ntx_prompt_tokens_total", "cache"] < figures["ntx_prompt_tokens_total", "computed"]
     assert (figures["ntx_kv_pages", "used"], figures["ntx_tier_bytes", "B"]) == (0, 1 << 30)
     assert figures["ntx_gpu_power_watts",] == 250
+
+
+def test_a_mixtures_metrics_show_its_tiers(start_rig):
+    rig = start_rig()
+    assert ("ntx_expert_hit_rate", "A") not in scrape(rig)
+    rig.runner.expert_counts = ExpertCounts(rows=10, uses_a=6, uses_b=1, uses_c=1, drive_bytes=5000)
+    figures = scrape(rig)
+    assert (figures["ntx_expert_uses_total", "C"], figures["ntx_expert_hit_rate", "A"]) == (1, 0.75)
+    assert figures["ntx_expert_bytes_per_token", "drive"] == 500
 
 
 @pytest.fixture

@@ -154,6 +154,7 @@ def bench(
         f"({result.roofline_tok_s:.2f} tokens/s, set by {report.PATH_NAMES[result.bottleneck]})",
         f"Loaded in {result.load_seconds:.1f} s, at {result.load_fraction:.0%} of the drive's rate. "
         f"Peak RAM {format_size(result.peak_ram)}{vram}",
+        *(result.experts.lines() if result.experts else ()),
         *result.energy.lines(power),
         sep="\n",
     )

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ntx.runtime.expert_counts import ExpertCounts
+from ntx.sizes import format_size
 
 
 @dataclass(frozen=True)
@@ -16,6 +17,15 @@ class Routing:
     touched: float  # of all experts, by the prompt and the decoding
     touched_decoding: float
     busiest_quarter: float  # of the prompt's choices went to the busiest quarter of each layer's experts
+
+    def lines(self) -> list[str]:
+        hits = ", ".join(f"{tier} {rate:.0%}" for tier, rate in self.hit_rates.items())
+        moved = ", ".join(f"{path} {format_size(size)}" for path, size in self.bytes_per_token.items())
+        return [
+            f"Experts were found in {hits}. For each token: {moved}.",
+            f"The run touched {self.touched:.0%} of them, and decoding {self.touched_decoding:.0%}. "
+            f"The busiest quarter had {self.busiest_quarter:.0%} of the prompt's choices.",
+        ]
 
 
 def count_choices(routes: NDArray[np.int32], experts: int) -> NDArray[np.int64]:

@@ -133,7 +133,9 @@ def place_mixture(
         pool._replace(slots_a=a, slots_b=b + _FEWEST_RAM_SLOTS)
         for pool, a, b in zip(pools, slots_a, more_b, strict=True)
     )
-    experts = ExpertPlan(spec.experts, spec.active_experts, tuple(filled), transit)
+    # The likelier half of a prediction is nearly always right. The rest wastes more reading than it hides.
+    predicted = (spec.active_experts + 1) // 2
+    experts = ExpertPlan(spec.experts, spec.active_experts, tuple(filled), transit, predicted=predicted)
     if spec.embedding not in shared and in_ram.get(spec.embedding, 0) > room_b - experts.held(1):
         rows_a = placement[spec.embedding].a
         placement[spec.embedding] = Split(rows_a, 0, spec.embedding.rows - rows_a)

@@ -77,7 +77,16 @@ class Plan:
     @property
     def pass_bytes(self) -> dict[str, int]:
         """What a pass of one row reads from each tier; of a mixture's experts, on average."""
-        return _added(self.fixed_bytes, self.experts.token_bytes) if self.experts else self.fixed_bytes
+        return self.bytes_for(1)
+
+    def bytes_for(self, rows: int) -> dict[str, int]:
+        """The same for a pass of so many rows, which touch more experts."""
+        if not self.experts:
+            return self.fixed_bytes
+        touched = self.experts.touched(rows)
+        return _added(
+            self.fixed_bytes, {tier: round(size * touched) for tier, size in self.experts.token_bytes.items()}
+        )
 
     @property
     def fixed_bytes(self) -> dict[str, int]:

@@ -9,6 +9,7 @@ from prometheus_client.registry import Collector
 
 from ntx.decode.generation import Update
 from ntx.power.monitor import Monitor
+from ntx.runtime.expert_counts import ExpertCounts
 from ntx.serve.residence import Residence
 
 
@@ -93,6 +94,22 @@ class Metrics(Collector):
         if now["watts"] is not None:
             yield GaugeMetricFamily("ntx_gpu_power_watts", "What the GPU draws.", now["watts"])
         yield from _power_metrics(self._monitor)
+        if (model := self._residence.loaded) and (counts := model.weights.expert_counts):
+            yield from _expert_metrics(counts)
+
+
+def _expert_metrics(counts: ExpertCounts) -> Iterator[Metric]:
+    """Since loading."""
+    uses = CounterMetricFamily(
+        "ntx_expert_uses", "Experts that passes needed, by where they were.", labels=["tier"]
+    )
+    for tier, count in counts.uses.items():
+        uses.add_metric([tier], count)
+    yield uses
+    yield _gauges("ntx_expert_hit_rate", "Each tier's share of those.", "tier", counts.hit_rates)
+    yield _gauges(
+        "ntx_expert_bytes_per_token", "Computed by the CPU, copied, and read.", "path", counts.bytes_per_token
+    )
 
 
 def _power_metrics(monitor: Monitor) -> Iterator[Metric]:

@@ -11,6 +11,7 @@ from typing import Protocol
 
 from ntx.decode.scheduler import Scheduler
 from ntx.errors import NtxError
+from ntx.runtime.expert_counts import ExpertCounts
 from ntx.serve.errors import ApiError
 from ntx.serve.worker import Worker
 
@@ -25,6 +26,9 @@ class Weights(Protocol):
 
     @property
     def link_bytes(self) -> int: ...
+
+    @property
+    def expert_counts(self) -> ExpertCounts | None: ...
 
     def watts(self) -> float | None: ...
 

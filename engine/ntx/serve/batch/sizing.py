@@ -91,9 +91,9 @@ def choose_size(
 
 
 def _pass_cost(plan: Plan, streams: int) -> float:
-    tiers = plan.pass_bytes
+    tiers = plan.bytes_for(streams)
     return max(
-        sum(tiers.values()) * (1 + streams * _ROW_COST[plan.device]),
+        sum(tiers.values()) + sum(plan.pass_bytes.values()) * streams * _ROW_COST[plan.device],
         (tiers["B"] + tiers["C"]) * _LINK_COST if plan.host.gpu else 0,
         tiers["C"] * _DRIVE_COST[plan.device],
     )
