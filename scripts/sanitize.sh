@@ -20,5 +20,5 @@ esac
 PYTHONPATH="$site:$(python -c 'import sysconfig; print(sysconfig.get_path("purelib"))')" \
     LD_PRELOAD="$(c++ -print-file-name=$runtime) $(c++ -print-file-name=libstdc++.so)" \
     ASAN_OPTIONS=detect_leaks=0 TSAN_OPTIONS=halt_on_error=1 OPENBLAS_NUM_THREADS=1 \
-    setarch -R python -S -m pytest -q -s -m "not gpu" -k "not emulated and not gpu_refuses" \
-    tests/engine/test_kernels.py tests/engine/test_passes.py tests/engine/test_tiers.py
+    setarch -R python -S -m pytest -q -s -m "not gpu" -k "not emulated and not gpu_refuses and not transformers and not window" \
+    tests/engine/test_kernels.py tests/engine/test_passes.py tests/engine/test_tiers.py tests/engine/test_mixtures.py

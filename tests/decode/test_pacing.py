@@ -4,8 +4,10 @@ import random
 
 import pytest
 
+from ntx.decode.draft.costs import CostCurve
 from ntx.decode.draft.pacing import FixedSize, Pacer, Round
 from ntx.decode.draft.tree import Tree
+from ntx.plan.experts import ExpertPlan
 
 # Seconds for a pass of so many rows, and for drafting a tree of so many nodes.
 MACHINES = {
@@ -72,3 +74,11 @@ def test_drafting_comes_back_when_the_text_suits_it_again():
     pacer = Pacer(256, True)
     assert rounds(pacer, "streamed, with the CPU's share", "never right", 300)[1][-100:].count(1) > 80
     assert max(rounds(pacer, "streamed, with the CPU's share", "good", 100)[1][-20:]) >= 128
+
+
+def test_a_wider_pass_of_a_mixture_is_expected_to_cost_more_before_it_is_tried():
+    dense, mixture = CostCurve(), CostCurve(ExpertPlan(128, 8, ()).touched)
+    for curve in (dense, mixture):
+        curve.record(1, 0.1)
+    assert dense.seconds(16) == mixture.seconds(1) == 0.1
+    assert 0.4 < mixture.seconds(16) < mixture.seconds(256) < 1.6

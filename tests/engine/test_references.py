@@ -5,10 +5,10 @@ import json
 import numpy as np
 import pytest
 
-from ntx.measure.sequence import feed
+from ntx.measure.sequence import feed, logits_from
 from ntx.model.gguf_file import GgufFile
 from tests.cli.process import ntx
-from tests.engine.backends import GPU, load, prefill_then_decode, typical_error, worst_error
+from tests.engine.backends import GPU, HALF_TOLERANCE, load, prefill_then_decode, typical_error, worst_error
 from tests.support import llama_cpp as reference
 from tests.support.granite import granite_checkpoint, granite_converted
 from tests.support.texts import evaluation_file
@@ -35,10 +35,11 @@ def test_real_model_gives_transformers_greedy_tokens(smol_dir, smol_gguf):
 
 @pytest.mark.full
 def test_real_mixture_gives_transformers_greedy_tokens():
-    assert_greedy_tokens_of_transformers(granite_checkpoint(), granite_converted("f16"))
+    # A router's near-tie swaps a token's least expert, which moves its logits more than rounding does.
+    assert_greedy_tokens_of_transformers(granite_checkpoint(), granite_converted("f16"), 5 * NEAR_TIE)
 
 
-def assert_greedy_tokens_of_transformers(checkpoint, path):
+def assert_greedy_tokens_of_transformers(checkpoint, path, near_tie=NEAR_TIE):
     import torch
     import transformers
 
@@ -59,9 +60,12 @@ def assert_greedy_tokens_of_transformers(checkpoint, path):
         with torch.no_grad():
             logits = model(torch.tensor([start + answer[:-1]])).logits[0, len(start) - 1 :].numpy()
         behind = logits.max(-1) - logits[np.arange(len(answer)), answer]
-        assert behind.max() < NEAR_TIE
+        assert behind.max() < near_tie
         near_ties += np.count_nonzero(behind)
     assert near_ties <= 1
+    with load(path, "cpu") as runner:
+        ours = np.array(list(logits_from(runner, start + answer[:-1], len(start) - 1)))
+    assert typical_error(ours, logits) < HALF_TOLERANCE
 
 
 @pytest.mark.parametrize("backend", ["cpu", GPU])

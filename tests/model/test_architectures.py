@@ -1,3 +1,4 @@
+import gguf
 import numpy as np
 import pytest
 
@@ -15,7 +16,7 @@ def test_the_spec_agrees_with_transformers(tiny_model, family):
     attention, rotary = model.reference.model.layers[0].self_attn, model.reference.model.rotary_emb
     assert (spec.width, spec.ffn_width, spec.heads, spec.kv_heads, spec.head_size, len(spec.layers)) == (
         config.hidden_size,
-        config.intermediate_size,
+        getattr(config, "moe_intermediate_size", config.intermediate_size),
         config.num_attention_heads,
         config.num_key_value_heads,
         attention.head_dim,
@@ -40,7 +41,12 @@ def test_a_sliding_window_caps_the_context(tiny_model):
         ({"architecture": "mamba"}, "architecture 'mamba'"),
         ({"architecture": "clip"}, "vision projector"),
         ({"keys": {"general.type": "adapter"}}, "LoRA adapter"),
-        ({"keys": {"llama.expert_count": 8}}, "mixture of experts"),
+        ({"architecture": "qwen2", "keys": {"qwen2.expert_count": 8}}, "mixture of experts"),
+        ({"keys": {"llama.expert_count": 8, "llama.expert_used_count": 9}}, "9 of 8 experts"),
+        (
+            {"keys": {"llama.expert_count": 8, "llama.expert_used_count": 2}},
+            "ffn_gate_exps.weight is missing",
+        ),
         ({"keys": {"llama.attention.causal": False}}, "embedding models"),
         ({"keys": {"llama.rope.scaling.type": "longrope"}}, "longrope"),
         ({"keys": {"llama.rope.dimension_count": 64}}, "64 of 32 dimensions"),
@@ -54,7 +60,17 @@ def test_a_sliding_window_caps_the_context(tiny_model):
         ({"architecture": "qwen3"}, "attn_q_norm.weight is missing"),
         ({"tensors": {"blk.0.ffn_up.bias": np.ones(96, np.float32)}}, "ffn_up.bias"),
         ({"tensors": {"rope_freqs.weight": np.zeros(16, np.float32)}}, "16 positive numbers"),
-        ({"tensors": {"blk.0.attn_q.weight": (np.zeros((WIDTH, 34), np.uint8), "MXFP4")}}, "type MXFP4"),
+        (
+            {
+                "tensors": {
+                    "blk.0.attn_q.weight": (
+                        np.zeros((WIDTH, 2 * gguf.GGML_QUANT_SIZES[9][1]), np.uint8),
+                        "Q8_1",
+                    )
+                }
+            },
+            "type Q8_1",
+        ),
     ],
 )
 def test_what_the_spec_cannot_express_is_refused_by_name(tmp_path, changes, cause):

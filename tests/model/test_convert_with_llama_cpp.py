@@ -33,11 +33,12 @@ def test_each_architecture_has_the_perplexity_that_transformers_finds(llama_cpp,
     tokens = model.reference_tokenizer.encode(evaluation_text())[:128]
     expected = reference_perplexity(model.logits(tokens), tokens)
     measured = perplexity(llama_cpp, model.gguf(), evaluation_file(), chunks=1, chunk_tokens=128)
-    assert measured == pytest.approx(expected, rel=0.003)
+    # For gpt-oss, llama.cpp rounds the ends of YaRN's ramp and transformers does not.
+    assert measured == pytest.approx(expected, rel=0.01 if family == "gpt-oss" else 0.003)
 
 
 @pytest.mark.parametrize("quant", QUANTS)
-@pytest.mark.parametrize("family", ["llama3", "qwen2"])
+@pytest.mark.parametrize("family", ["llama3", "qwen2", "mixtral"])
 def test_types_equal_llama_quantizes_and_the_error_is_no_larger(llama_cpp, tiny_model, family, quant):
     model = tiny_model(family)
     ours, theirs = model.gguf(quant), quantize(llama_cpp, model.gguf(), quant)

@@ -6,7 +6,7 @@ import statistics
 import sys
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import BinaryIO
 
 from ntx.errors import UsageError
@@ -30,6 +30,7 @@ DECODE_DEPTH = 512  # tokens of context that decoding starts after
 _WARM_UP_TOKENS = 2  # also uses up what was fetched ahead during prefill
 _TRACED_TOKENS = 3
 _PROBE_SECONDS = 1.0
+_DRIVE_SECONDS = 4.0
 _PREFILL_SECONDS = 2.0  # a prefill is repeated until this is spent
 _PREFILL_REPEATS = 5
 _ENERGY_SECONDS = 3.0  # a card's counter moves only some ten times a second
@@ -92,13 +93,18 @@ def run_benchmark(
 
     # A mixture's tokens differ in what they cost, so all of them count.
     decode_tok_s = 1 / (statistics.mean(steps) if routing else statistics.median(steps))
-    best = expected.roofline
+    rates, found = expected.rates, None
+    if rates.drive:
+        # A drive's rate drifts, so its roofline comes from just after the decoding that is held against it.
+        rates = replace(
+            rates, drive=measure_drive(setup, min(max(sum(steps), _PROBE_SECONDS), _DRIVE_SECONDS))
+        )
     if routing and plan.experts:
         routed = sum(plan.experts.token_bytes.values())
         found = {
             tier: size + round(routed * routing.hit_rates[tier]) for tier, size in plan.fixed_bytes.items()
         }
-        best = roofline(plan, expected.rates, found)
+    best = roofline(plan, rates, found)
     return Benchmark(
         prefill_tok_s=prompt_tokens / statistics.median(prefills),
         decode_tok_s=decode_tok_s,
@@ -106,7 +112,7 @@ def run_benchmark(
         roofline_fraction=decode_tok_s / best.tok_s,
         bottleneck=best.bottleneck,
         predicted_tok_s=expected.predicted.tok_s,
-        rates=expected.rates,
+        rates=rates,
         cpu_share=expected.sharing.share(1),
         load_seconds=load_seconds,
         load_fraction=(plan.tier_bytes["A"] + plan.tier_bytes["B"]) / load_seconds / drive_rate,

@@ -93,7 +93,9 @@ def plot_trials(trials: Sequence[Trial], path: Path) -> None:
         price = trial.price
         label = f"{len(price.loss.skipped_layers)} skipped, perplexity {price.perplexity:.3g}"
         axes.annotate(label if price.loss else "plain", point, (6, 4), textcoords="offset points", fontsize=8)
-    axes.margins(x=0.3, y=0.1)
+    axes.margins(x=0.05, y=0.1)
+    left, right = axes.get_xlim()
+    axes.set_xlim(left, right + (right - left) / 2)  # room for the last label
     axes.set_title(trials[0].setup.plan.spec.name, parse_math=False)
     axes.set_xlabel("decode speed over the plain model's")
     axes.set_ylabel("same likeliest token, %")

@@ -40,7 +40,9 @@ def measure_drive(setup: Setup, seconds: float) -> float:
     path = os.fsencode(max(setup.plan.spec.paths, key=lambda part: part.stat().st_size))
     ram = _ram_to_borrow(setup.plan)
     patterns = [(max(1, min(depth, ram // size)), size) for depth, size in _DRIVE_PATTERNS]
-    return max(_native.drive_rate(path, depth, size, seconds) for depth, size in patterns)
+    # Timed afresh: the better of two trials flatters a drive that wavers, and so does a burst after a rest.
+    best = max(patterns, key=lambda pattern: _native.drive_rate(path, *pattern, seconds / 2))
+    return _native.drive_rate(path, *best, seconds)
 
 
 def measure_contention(setup: Setup, row_counts: Sequence[int]) -> dict[int, Contention]:

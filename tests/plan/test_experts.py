@@ -1,0 +1,82 @@
+"""Plans for mixtures that are only described."""
+
+from dataclasses import replace
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from ntx.errors import BudgetError
+from ntx.model.spec import TensorInfo
+from ntx.plan.experts import ExpertUsage
+from ntx.sizes import GIB
+from tests.plan.test_planner import described, host, plan_for, sizes
+
+
+def mixture(layers=48, ffn=768, experts=128, active=8):
+    """Every other layer has wider blocks in `down`, as in Q4_K_M."""
+    dense = described(layers, 2048, ffn)
+
+    def stacked(matrix, factor=1):
+        return replace(matrix, shape=(*matrix.shape, experts), nbytes=int(matrix.nbytes * factor) * experts)
+
+    def routed(index, layer):
+        router = TensorInfo(f"{index}.router", 0, "F32", (2048, experts), 0, 0, 4 * 2048 * experts)
+        down = stacked(layer.down, 1.5 if index % 2 else 1)
+        return replace(layer, router=router, gate=stacked(layer.gate), up=stacked(layer.up), down=down)
+
+    return replace(
+        dense, layers=tuple(map(routed, range(layers), dense.layers)), experts=experts, active_experts=active
+    )
+
+
+QWEN = mixture()
+
+
+@settings(max_examples=200, deadline=None, derandomize=True)
+@given(
+    st.builds(
+        mixture, st.integers(1, 9), st.sampled_from([256, 14336]), st.sampled_from([8, 60]), st.integers(1, 8)
+    ),
+    st.just(0) | sizes,
+    sizes,
+    st.none() | sizes,
+)
+def test_a_plan_is_within_its_budgets_and_can_reach_every_expert(spec, free_vram, free_ram, vram):
+    try:
+        plan = plan_for(spec, host(free_vram, free_ram), vram=vram, ctx=512)
+    except BudgetError as refusal:
+        assert "needs" in str(refusal)
+        return
+    assert plan.vram_bytes <= plan.budgets.vram
+    assert plan.ram_bytes <= plan.budgets.ram
+    assert plan.rings.read_slots or not plan.fixed_bytes["C"]
+    for pool in plan.experts.pools:
+        if pool.slots_a < len(pool.layers) * spec.experts:
+            assert pool.slots_b > 0
+            assert plan.experts.transit_bytes >= 2 * pool.slot_bytes * plan.has_tier_a
+
+
+def test_one_that_fits_has_no_cache():
+    plan = plan_for(QWEN, host(24 * GIB))
+    assert plan.experts.hit_rates == {"A": 1, "B": 0, "C": 0}
+    assert plan.pinned_bytes == plan.experts.transit_bytes == plan.limits.helper_threads == 0
+
+
+def test_attention_stays_in_vram_and_ram_holds_only_the_other_experts():
+    plan = plan_for(QWEN, host(), vram=8 * GIB)
+    assert not plan.streams and plan.fixed_bytes["B"] == plan.tier_bytes["C"] == 0
+    assert plan.vram_bytes > 7.98 * GIB
+    assert plan.pinned_bytes < 1.02 * plan.tier_bytes["B"]
+    assert plan.limits.helper_threads == 7
+    assert plan_for(QWEN, host(), vram=8 * GIB, cpu_share=0).limits.helper_threads == 0
+
+
+def test_known_usage_raises_the_expected_hits():
+    experts = plan_for(QWEN, host(), vram=8 * GIB, ram=6 * GIB).experts
+    assert experts.hit_rates["A"] == pytest.approx(
+        experts.tier_bytes["A"] / sum(experts.tier_bytes.values()), rel=0.02
+    )
+    half_used = replace(experts, usage=ExpertUsage(100, [0.125, 0] * (48 * 64)))
+    assert half_used.hit_rates["A"] == pytest.approx(2 * experts.hit_rates["A"])
+    assert half_used.hit_rates["C"] == 0 < experts.hit_rates["C"]
