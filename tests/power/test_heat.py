@@ -10,7 +10,7 @@ from ntx.power.sensors import Sensors
 # Made up: a card whose fan stalls and starts again, in °C.
 STALLED_FAN = [78, 80, 83, 85, 86, 88, 89, 88, 86, 85, 86, 84, 83, 82, *[79] * 50]
 # Recorded once a second: an H200 that prefills a batch of the 70B for eight seconds, and then decodes it.
-RECORDED_PREFILL = [41] * 4 + [58, 60, 61, 61, 62, 61, 61, 61, 53, 46, 46] + [45] * 13
+RECORDED_PREFILL = [41] * 4 + [58, 60, 61, 61, 62, 61, 61, 61, 53, 46, 46] + [45] * 11
 
 
 def play(readings, **limits):
@@ -40,7 +40,7 @@ def test_a_real_prefill_is_paced_only_under_a_limit_that_it_passes():
     assert play(map(Reading, RECORDED_PREFILL)) == ([1] * len(RECORDED_PREFILL), [])
     paces, warnings = play(map(Reading, RECORDED_PREFILL), max_gpu_temp=55)
     assert paces[:4] == [1] * 4
-    assert paces[4] > min(paces) == paces[11] < paces[12] < paces[-1]
+    assert paces[4] > min(paces) == paces[12] < paces[13] < paces[-1]
     assert "58 °C, past --max-gpu-temp 55" in warnings[0]
 
 
