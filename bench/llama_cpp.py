@@ -34,14 +34,17 @@ def measure_llama_cpp(
     """
     spec, threads = describe(GgufFile.open(model)), default_threads()
     partly_in_ram = case.vram is not None and case.ram is None
-    command: list[object] = [programs / "llama-bench", "-m", model, "-fa", "on", "-o", "jsonl"]
-    command += ["-b", PREFILL_TOKENS, "-r", 1 if case.vram else 3, *(["--no-warmup"] if case.ram else [])]
+    on_cpu = case.device == "cpu"
+    command: list[object] = [programs / "llama-bench", "-m", model, "-o", "jsonl", "-b", PREFILL_TOKENS]
+    command += ["-r", 1 if case.vram or on_cpu else 3, *(["--no-warmup"] if case.ram or on_cpu else [])]
     if case.ram:
         command += ["--repack", 0]  # a repacked copy cannot be paged out
     thread_choices = {threads, max(1, threads // 2)} if partly_in_ram else {threads}
-    batches = [PREFILL_TOKENS] if case.vram else [512] if case.device == "cpu" else [512, PREFILL_TOKENS]
+    batches = [PREFILL_TOKENS] if case.vram else [512] if on_cpu else [512, PREFILL_TOKENS]
     phases: dict[str, list[object]] = {
         "decode": [
+            "-fa",
+            "on,off" if on_cpu and not case.ram else "on",
             "-p",
             0,
             "-n",
@@ -51,7 +54,7 @@ def measure_llama_cpp(
             "-t",
             _listed(sorted(thread_choices)),
         ],
-        "prefill": ["-p", PREFILL_TOKENS, "-n", 0, "-t", threads, "-ub", _listed(batches)],
+        "prefill": ["-fa", "on", "-p", PREFILL_TOKENS, "-n", 0, "-t", threads, "-ub", _listed(batches)],
     }
     if spec.experts:
         del phases["prefill"]
@@ -71,7 +74,7 @@ def measure_llama_cpp(
                 results[f"{phase}_tok_s"] = trial["avg_ts"]
         results["version"] = f"{trials[0]['build_number']} ({trials[0]['build_commit']})"
         results["layers"][phase], results["peak_vram"][phase] = layers, peak
-        keys = ("avg_ts", "n_prompt", "n_threads", "n_ubatch", "load_mode")
+        keys = ("avg_ts", "n_prompt", "n_threads", "n_ubatch", "flash_attn", "load_mode")
         results["trials"][phase] = [{key: trial.get(key) for key in keys} for trial in trials]
     return results
 

@@ -1,6 +1,7 @@
 #include "experts/cache.h"
 
 #include <algorithm>
+#include <cstdio>
 #include <utility>
 
 namespace ntx {
@@ -87,7 +88,13 @@ void ExpertCache::finish_loading() {
       if (slot.expert != kNobody) ExpertShape(layout_, slot.expert).align(slot.data);
     }
   }
-  if (reads_drive_ && !source_.writes_device_memory()) attachment_ = source_.attach(*host_memory_);
+  if (!reads_drive_ || source_.writes_device_memory()) return;
+  try {
+    attachment_ = source_.attach(*host_memory_);
+  } catch (const Error& refusal) {
+    // The memlock limit may allow a ring and not a whole cache.
+    std::fprintf(stderr, "ntx: experts are read through a buffer, which costs a copy. %s\n", refusal.what());
+  }
 }
 
 void ExpertCache::assign(ExpertTier tier, Slot& slot, int expert) {

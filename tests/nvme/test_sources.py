@@ -14,12 +14,14 @@ from ntx.drive.verified import Verified, save_verified, verified_path
 from ntx.drive.volume import Volume
 from ntx.drive.writer import write_model
 from ntx.errors import EngineError, ModelError, NtxError
-from ntx.model.architectures import describe
+from ntx.model.architectures import Dimensions, describe
 from ntx.model.gguf_file import GgufFile
+from ntx.model.synth import write_random_model
 from ntx.runtime.hardware import describe_hardware
 from ntx.runtime.sources import open_source
 from ntx.sizes import MIB
 from tests.engine.backends import load, prefill_then_decode
+from tests.engine.test_mixtures import caches
 from tests.nvme.rig import TOKENS, blank_file, flip_bit, logits, put, start
 from tests.support.small_gguf import write_small_gguf
 
@@ -58,6 +60,18 @@ def test_a_split_model(tmp_path, bind):
     for name in ("vfio", "buffered"):
         with load(first, "cpu", tiers=(1, 1, 1), source=name) as runner:
             found.append(prefill_then_decode(runner, [5, 17, 96], 1))
+    assert np.array_equal(*found)
+
+
+def test_a_mixture_pages_its_experts_from_the_drive(tmp_path, bind, source):
+    path = tmp_path / "mixture.gguf"
+    write_random_model("mixture", Dimensions(2, 256, 256, 4, 2, 64, 512, 6, 2), path, "q8_0")
+    put(path, *bind("A", "B"))
+    found = []
+    for name in (source, "buffered"):
+        with load(path, "cpu", experts=caches(2, 3, predicted=1), source=name) as runner:
+            found.append(prefill_then_decode(runner, [5, 17, 96, 3, 8], 3))
+            assert runner.expert_counts.drive_bytes > 0
     assert np.array_equal(*found)
 
 

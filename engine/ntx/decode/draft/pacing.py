@@ -11,6 +11,8 @@ _FIRST_SIZE = 16
 _BOLDEST_STEP = 4  # a pass is at most this many times the largest so far
 _FIRST_GAIN = 0.7  # tokens from each doubling of a tree, until trees show better
 _GAIN_UPDATE = 0.15
+# The best of several noisy estimates is too good, so running a drafting model must promise this much more.
+_CLEAR_GAIN = 1.2
 _TRUST_MEMORY = 0.98
 _TRIAL_SHARE = 0.015  # of the time may be lost on trying other sizes
 _CHEAPEST_TRIAL = 0.05  # of a round
@@ -85,8 +87,11 @@ class Pacer:
         boldest = max(_FIRST_SIZE, _BOLDEST_STEP * self._passes.largest // generations)
         sizes = _sizes_up_to(min(self._budget, room, 1 << rung(boldest)))
         outlooks = [self._outlook(generations, size) for size in sizes]
-        best = max(range(len(sizes)), key=lambda index: outlooks[index][0] / outlooks[index][1])
-        self._rate = outlooks[best][0] / outlooks[best][1]
+        rates = [tokens / seconds for tokens, seconds in outlooks]
+        best = max(range(len(sizes)), key=rates.__getitem__)
+        if self._runs_a_model and rates[best] < _CLEAR_GAIN * rates[0]:
+            best = 0
+        self._rate = rates[best]
         self._size = sizes[best if self._runs_a_model else -1]
         self._resting = (0, 0.0)
 
