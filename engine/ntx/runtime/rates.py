@@ -41,8 +41,10 @@ def measure_drive(setup: Setup, seconds: float) -> float:
     ram = _ram_to_borrow(setup.plan)
     patterns = [(max(1, min(depth, ram // size)), size) for depth, size in _DRIVE_PATTERNS]
     # Timed afresh: the better of two trials flatters a drive that wavers, and so does a burst after a rest.
-    best = max(patterns, key=lambda pattern: _native.drive_rate(path, *pattern, seconds / 2))
-    return _native.drive_rate(path, *best, seconds)
+    _, depth, size = max(
+        (_native.drive_rate(path, depth, size, seconds / 2), depth, size) for depth, size in patterns
+    )
+    return _native.drive_rate(path, depth, size, seconds)
 
 
 def measure_contention(setup: Setup, row_counts: Sequence[int]) -> dict[int, Contention]:
