@@ -1,5 +1,6 @@
 """A card of which another program has most. The emulated one has 4 GiB free."""
 
+import psutil
 import pytest
 
 from ntx.errors import BudgetError, EngineError
@@ -21,7 +22,8 @@ def load(tmp_path, monkeypatch):
         monkeypatch.setenv(name, value)
     keys = {"llama.attention.head_count": 1, "llama.context_length": LONG}
     gguf = GgufFile.open(write_small_gguf(tmp_path / "model.gguf", keys))
-    return lambda ctx: load_runner(gguf, RuntimeOptions("cuda", 24 * GIB, GIB, ctx, threads=1))
+    ram = psutil.Process().memory_info().rss + GIB  # what earlier tests left counts against the budget
+    return lambda ctx: load_runner(gguf, RuntimeOptions("cuda", 24 * GIB, ram, ctx, threads=1))
 
 
 def test_the_budget_is_cut_to_what_is_free(load):
