@@ -40,11 +40,12 @@ def test_models(client):
 
 
 def test_chat_streamed_and_not(client):
-    whole = chat(client)
+    # Whether the answer ends after its first sentence is a near-tie, which a cached prompt can turn.
+    whole = chat(client, max_completion_tokens=7)
     assert "Paris" in whole.choices[0].message.content
     assert whole.usage.total_tokens == whole.usage.prompt_tokens + whole.usage.completion_tokens
 
-    *chunks, last = chat(client, stream=True, stream_options={"include_usage": True})
+    *chunks, last = chat(client, max_completion_tokens=7, stream=True, stream_options={"include_usage": True})
     assert chunks[0].choices[0].delta.role == "assistant"
     assert (
         "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == whole.choices[0].message.content
