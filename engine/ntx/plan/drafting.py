@@ -1,5 +1,6 @@
 """What drafting asks of a plan."""
 
+import functools
 from collections.abc import Callable, Sequence
 
 from ntx.plan.options import RuntimeOptions
@@ -27,12 +28,10 @@ def nodes_per_step(size: int) -> int:
 
 def pass_work(plan: Plan) -> Callable[[int], float]:
     """The bytes that a pass of so many rows takes from its slowest tier: more rows touch more experts."""
-    experts = plan.experts
-    if not experts:
+    if not plan.experts:
         return lambda _: 1.0
     slowest = max(tier for tier, size in plan.pass_bytes.items() if size)
-    fixed, routed = plan.fixed_bytes[slowest], experts.token_bytes[slowest]
-    return lambda rows: fixed + routed * experts.touched(rows)
+    return functools.cache(lambda rows: plan.bytes_for(rows)[slowest])  # the pacer asks in every round
 
 
 def self_draft_layers(plan: Plan, by_importance: Sequence[int]) -> tuple[int, ...]:

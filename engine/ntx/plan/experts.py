@@ -1,5 +1,6 @@
 """How many of a mixture's experts each tier holds. Which ones is decided while it runs."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -54,7 +55,7 @@ class ExpertPlan:
     def tier_bytes(self) -> dict[str, int]:
         return self._by_tier(None, 1.0, weighed=True)
 
-    @property
+    @functools.cached_property
     def token_bytes(self) -> dict[str, int]:
         """What a token is expected to need from each tier, if the likeliest experts are kept."""
         return self._by_tier(self.usage, self.active / self.experts, weighed=True)
