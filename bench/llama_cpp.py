@@ -10,7 +10,7 @@ from bench.process import run_watched
 from bench.streams import STREAM_TOKENS
 from ntx.errors import NtxError
 from ntx.measure.bench import DECODE_DEPTH
-from ntx.model.architectures import describe
+from ntx.model.description import describe
 from ntx.model.gguf_file import GgufFile
 from ntx.model.spec import ModelSpec
 from ntx.plan.placement import total_bytes

@@ -3,6 +3,8 @@
 // Each row chooses some experts. Every such choice gets a place, and the places of one expert are adjacent.
 #pragma once
 
+#include <atomic>
+
 #include "core/pass.h"
 #include "quant/type.h"
 
@@ -54,6 +56,8 @@ constexpr int kMaxTransfers = 3;
 struct Flag {
   uint32_t* word = nullptr;
   uint32_t ticket = 0;
+
+  bool raised() const { return std::atomic_ref(*word).load(std::memory_order_acquire) == ticket; }
 };
 
 }  // namespace ntx

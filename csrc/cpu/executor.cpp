@@ -68,9 +68,7 @@ void CpuExecutor::post(std::span<const Transfer> transfers, Flag flag) {
 }
 
 void CpuExecutor::collect(Flag flag, std::span<const Transfer> transfers) {
-  for (Spinner spinner;
-       flag.word && std::atomic_ref(*flag.word).load(std::memory_order_acquire) != flag.ticket;)
-    spinner.pause();
+  for (Spinner spinner; flag.word && !flag.raised();) spinner.pause();
   for (const auto& [to, from, bytes] : transfers) std::memcpy(to, from, bytes);
 }
 

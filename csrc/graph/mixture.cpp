@@ -12,8 +12,6 @@ namespace {
 constexpr size_t kReadsAhead = 16;  // each takes a slot from the cache
 constexpr int kMostPredictedRows = 1;
 
-bool raised(Flag flag) { return std::atomic_ref(*flag.word).load(std::memory_order_acquire) == flag.ticket; }
-
 size_t table_bytes(int places) { return places * (sizeof(Choice) + sizeof(int)); }
 
 }  // namespace
@@ -104,7 +102,7 @@ void Mixture::await_router(bool predicts, bool shares) {
     executor_.route(activations_, routers);
     executor_.post(transfers, flag);
   });
-  for (Spinner spinner; !raised(flag); spinner.pause()) {
+  for (Spinner spinner; !flag.raised(); spinner.pause()) {
     if (spinner.turns() > Spinner::kTurnsBeforeSleep)
       executor_.queue().synchronize();  // which tells of a failure
   }
@@ -255,7 +253,7 @@ Mixture::Wave Mixture::run_waves(const Wave& hits, Flag cpu_done) {
     if (sent.empty()) {
       // The CPU's experts are in the only slots that a read could use.
       require(cpu_done.word != nullptr, "a read finds a slot");
-      for (Spinner spinner; !raised(cpu_done);) spinner.pause();
+      for (Spinner spinner; !cpu_done.raised();) spinner.pause();
       for (const Use& use : on_cpu_) cache_.release(use.expert, 0);
       cpu_done = {};
       continue;

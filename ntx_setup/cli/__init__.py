@@ -1,14 +1,8 @@
-"""The entry point of `ntx-setup`: gathers the commands, and turns a failure into a message."""
+"""The entry point of `ntx-setup`: gathers the commands."""
 
-import contextlib
-import io
-import os
-import signal
-import sys
-from typing import TYPE_CHECKING
+from ntx.cli.program import run_program
 
-from ntx.errors import NtxError
-
+TYPE_CHECKING = False
 if TYPE_CHECKING:
     import typer
 
@@ -30,18 +24,4 @@ def build_app() -> "typer.Typer":
 
 
 def main() -> None:
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")
-    try:
-        try:
-            build_app()(prog_name="ntx-setup")
-        finally:
-            sys.stdout.flush()
-    except KeyboardInterrupt:
-        sys.exit(128 + signal.SIGINT)
-    except (NtxError, OSError) as error:
-        if not isinstance(error, BrokenPipeError):
-            with contextlib.suppress(OSError):
-                print(f"ntx-setup: {error}", file=sys.stderr)
-        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or Python would flush the failed output again at exit
-        sys.exit(error.exit_code if isinstance(error, NtxError) else 1)
+    run_program("ntx-setup", build_app)

@@ -42,15 +42,14 @@ def config(
     """Measure this host, and write the tier config that `ntx serve` runs from."""
     from ntx.cli.measure import config_of, describe_plan
     from ntx.measure.forecast import forecast
-    from ntx.model.gguf_file import GgufFile
-    from ntx.model.store import resolve_model
+    from ntx.model.store import open_model
 
     path = output or _default_path()
     server = _server_settings(path)
     server = replace(
         server, host=server.host if host is None else host, port=server.port if port is None else port
     )
-    gguf = GgufFile.open(resolve_model(model))
+    gguf = open_model(model)
     options, remarks = _prefer_the_drives(gguf, options)
     setup, advice = _with_drafting(gguf, options)
     print("Measuring this host.", file=sys.stderr)

@@ -44,12 +44,11 @@ def load_model(
     """Write a model to a bound drive, and read it back. Keep the file too: ntx reads its header."""
     from ntx.drive.volume import ForeignDataError
     from ntx.drive.writer import write_model
-    from ntx.model.gguf_file import GgufFile
-    from ntx.model.store import resolve_model
+    from ntx.model.store import open_model
     from ntx_setup.direct.naming import open_named
 
     volumes = open_named(drives)
-    gguf = GgufFile.open(resolve_model(model))
+    gguf = open_model(model)
     name = Path(model).absolute().name.removesuffix(".gguf") if os.path.lexists(model) else model
     serials = [serial.strip() for serial in confirm_serial or []]
     while True:

@@ -53,6 +53,14 @@ def test_an_adapter_is_named_wherever_a_model_is_taken(small_model, tmp_path):
         assert_refused(ntx(*command, "-p", "Hi"), 1, "LoRA adapter")
 
 
+@pytest.mark.parametrize("command", ["plan", "pull", "bench", "serve"])
+def test_an_unknown_pre_tokenizer_is_refused_before_any_other_work(tmp_path, command):
+    keys = {"tokenizer.ggml.model": "gpt2", "tokenizer.ggml.pre": "martian"}
+    flags = ["--port", 0] if command == "serve" else []
+    result = ntx(command, write_small_gguf(tmp_path / "model.gguf", keys), *flags)
+    assert_refused(result, 1, "unknown pre-tokenizer 'martian'")
+
+
 def test_weights_that_give_nan_print_no_answer(tmp_path):
     tensors = {"blk.0.ffn_up.weight": np.full((FFN_WIDTH, WIDTH), np.nan, np.float32)}
     model = write_small_gguf(tmp_path / "model.gguf", CHAT_KEYS, tensors)

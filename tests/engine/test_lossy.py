@@ -152,10 +152,10 @@ def test_calibration_file_of_version_1(model, tmp_path):
 @pytest.mark.parametrize(
     ("content", "complaint"),
     [
-        ('{"version": 2}', "calibration version 2"),
+        ('{"version": 2}', "format version 2"),
         ('{"version": 1, "model": "other", "tokens": 1, "similarities": [], "prices": []}', "another model"),
-        ("My notes", "not a calibration file"),
-        ("[]", "not a calibration file"),
+        ("My notes", "another kind of file"),
+        ("[]", "another kind of file"),
     ],
 )
 def test_other_files_are_refused_and_kept(smol_gguf, tmp_path, content, complaint):

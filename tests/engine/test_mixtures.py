@@ -236,7 +236,7 @@ def test_usage_survives_a_restart_and_damage(qwen, tmp_path):
     assert json.loads(saved.read_text())["rows"] > 12
 
     saved.write_text(newer := '{"version": 2}')
-    assert "usage version 2" in ntx("run", qwen, *SMALL, "-p", "Hello", "-n", 1, env=env).stderr
+    assert "format version 2" in ntx("run", qwen, *SMALL, "-p", "Hello", "-n", 1, env=env).stderr
     assert saved.read_text() == newer
 
 

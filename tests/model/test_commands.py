@@ -8,7 +8,7 @@ import time
 
 import pytest
 
-from ntx.model.architectures import describe
+from ntx.model.description import describe
 from ntx.model.gguf_file import GgufFile
 from ntx.sizes import MIB
 from tests.cli.process import PATIENCE, assert_refused, ntx, start_ntx
@@ -109,8 +109,8 @@ def test_an_unknown_quantisation_lists_the_known_ones(tmp_path, command):
 
 def test_opening_a_stored_model_loads_no_large_library(tiny_model):
     script = (
-        "import sys; from ntx.model import architectures, chat_template, gguf_file, store, tokenizer\n"
-        "opened = gguf_file.GgufFile.open(store.resolve_model(sys.argv[1])); architectures.describe(opened)\n"
+        "import sys; from ntx.model import description, chat_template, gguf_file, store, tokenizer\n"
+        "opened = gguf_file.GgufFile.open(store.resolve_model(sys.argv[1])); description.describe(opened)\n"
         "chat_template.ChatTemplate.from_gguf(opened, tokenizer.Tokenizer.from_gguf(opened)).encode([])\n"
         "print(*sys.modules)"
     )

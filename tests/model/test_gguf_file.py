@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ntx.errors import ModelError
-from ntx.model.architectures import describe
+from ntx.model.description import describe
 from ntx.model.gguf_file import GgufFile
 from ntx.model.tensor_types import SUPPORTED_TYPES
 from ntx.model.tokenizer import Tokenizer

@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 from ntx.errors import UsageError
-from ntx.model.architectures import Dimensions, describe
+from ntx.model.architectures import Dimensions
 from ntx.model.chat_template import ChatTemplate
+from ntx.model.description import describe
 from ntx.model.gguf_file import GgufFile
 from ntx.model.synth import PRESETS, random_tensors, synthesize, write_random_model
 from ntx.model.tokenizer import Tokenizer

@@ -14,7 +14,8 @@ from ntx.drive.verified import Verified, save_verified, verified_path
 from ntx.drive.volume import Volume
 from ntx.drive.writer import write_model
 from ntx.errors import EngineError, ModelError, NtxError
-from ntx.model.architectures import Dimensions, describe
+from ntx.model.architectures import Dimensions
+from ntx.model.description import describe
 from ntx.model.gguf_file import GgufFile
 from ntx.model.synth import write_random_model
 from ntx.runtime.hardware import describe_hardware
@@ -167,7 +168,7 @@ def test_auto_takes_the_fastest_verified_source_that_opens(model, bind, rates, s
     [
         ({"hardware": ["CPU 486"]}, "hardware has changed"),
         ({"version": 2}, "version 2"),
-        ({"rates": 1}, "cannot be read"),
+        ({"rates": 1}, "is damaged"),
     ],
 )
 def test_auto_passes_over_a_record_that_does_not_hold(model, bind, change, note):

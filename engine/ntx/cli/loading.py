@@ -27,11 +27,10 @@ class OpenedModel:
     @staticmethod
     def open(name: str, options: RuntimeOptions) -> "OpenedModel":
         from ntx.decode.prompts import PromptEncoder
-        from ntx.model.architectures import describe
-        from ntx.model.gguf_file import GgufFile
-        from ntx.model.store import resolve_model
+        from ntx.model.description import describe
+        from ntx.model.store import open_model
 
-        gguf = GgufFile.open(resolve_model(name))
+        gguf = open_model(name)
         spec = describe(gguf)
         return OpenedModel(gguf, PromptEncoder(gguf), options, options.ctx or spec.trained_context)
 

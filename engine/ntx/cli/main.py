@@ -1,20 +1,17 @@
-"""The entry point of `ntx`: gathers the commands, and turns failures into a message and an exit code."""
-
-import io
-import os
-import signal
-import sys
-from typing import TYPE_CHECKING, Annotated
+"""The entry point of `ntx`: gathers the commands."""
 
 from ntx import __version__
-from ntx.errors import NtxError
+from ntx.cli.program import run_program
 
+TYPE_CHECKING = False
 if TYPE_CHECKING:
     import typer
 
 
 def build_app() -> "typer.Typer":
     # Imported here, so that Ctrl-C during the imports is handled like any other.
+    from typing import Annotated
+
     import typer
 
     from ntx.cli import batch, chat, fleet, measure, models, quality, run, serve
@@ -46,38 +43,4 @@ def build_app() -> "typer.Typer":
 
 
 def main() -> None:
-    _replace_closed_streams()
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")  # a model may write what the locale cannot show
-    try:
-        try:
-            build_app()(prog_name="ntx")
-        finally:
-            # A closed pipe or a full disk shows here, where it can be handled, and not at exit.
-            sys.stdout.flush()
-    except NtxError as error:
-        _exit(error.exit_code, str(error))
-    except KeyboardInterrupt:
-        _exit(128 + signal.SIGINT)
-    except BrokenPipeError:
-        _exit(1)
-    except MemoryError:
-        _exit(1, "Out of memory. Close other programs, or lower --ram or --ctx.")
-    except OSError as error:
-        cause = error.strerror or str(error)
-        _exit(1, f"{error.filename}: {cause}." if error.filename else f"{cause}.")
-
-
-def _replace_closed_streams() -> None:
-    """After `>&-` Python has no stream, and the next file opened would take its descriptor."""
-    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
-        if getattr(sys, name) is None:
-            setattr(sys, name, os.fdopen(os.open(os.devnull, os.O_RDWR), mode))
-
-
-def _exit(code: int, message: str = "") -> None:
-    if message:
-        print(f"ntx: {message}", file=sys.stderr)
-    # Output that could not be written would be tried again, noisily, at exit.
-    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
-    sys.exit(code)
+    run_program("ntx", build_app)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ntx.cli.options import ModelArgument, with_power_settings, with_runtime_options
+from ntx.cli.options import JsonFlag, ModelArgument, with_power_settings, with_runtime_options
 from ntx.errors import UsageError
 from ntx.files import atomic_write
 from ntx.plan import report
@@ -21,10 +21,8 @@ from ntx.sizes import format_size
 
 if TYPE_CHECKING:
     from ntx.measure.forecast import Forecast
-    from ntx.model.gguf_file import GgufFile
     from ntx.runtime.setup import Setup
 
-JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 PaceOption = Annotated[
     str | None,
     typer.Option("--pace-link", metavar="GB/S", help="Slow the link down, to stand for another slot."),
@@ -80,6 +78,7 @@ def plan(
 
 def _plan_imagined(model: str, options: RuntimeOptions, machine: Machine, as_json: bool) -> None:
     from ntx.measure.forecast import imagine
+    from ntx.model.store import open_model
 
     chosen, expected = imagine(open_model(model), options, machine)
     lines = [
@@ -160,16 +159,10 @@ def bench(
     )
 
 
-def open_model(model: str) -> "GgufFile":
-    from ntx.model.gguf_file import GgufFile
-    from ntx.model.store import resolve_model
-
-    return GgufFile.open(resolve_model(model))
-
-
 def _prepare(
     model: str, options: RuntimeOptions, pace_link: str | None, *, for_server: bool = False
 ) -> "Setup":
+    from ntx.model.store import open_model
     from ntx.runtime.setup import prepare
 
     rate = pace_link and parse_rate(pace_link) * 1e9

@@ -7,13 +7,12 @@ from typing import Annotated
 
 import typer
 
-from ntx.cli.options import MODEL_HELP, ModelArgument
+from ntx.cli.options import MODEL_HELP, JsonFlag, ModelArgument
 from ntx.errors import UsageError
 from ntx.sizes import format_size
 
 Out = Annotated[Path, typer.Argument(metavar="OUT", help="The GGUF file to write.")]
 Quant = Annotated[str, typer.Option("--quant", "-q", help="f16, q8_0, q4_0, q4_k_m, q5_k_m or q6_k.")]
-AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 
 
 def register(app: typer.Typer) -> None:
@@ -33,7 +32,7 @@ def tokenize(
     keep_crlf: Annotated[
         bool, typer.Option("--keep-crlf", help="Do not read the file's CRLF as LF.")
     ] = False,
-    as_json: AsJson = False,
+    as_json: JsonFlag = False,
 ) -> None:
     """Print the token ids of a text, without BOS."""
     from ntx.files import read_text
@@ -63,7 +62,9 @@ def convert(
 
 
 def synth(
-    preset: Annotated[str, typer.Argument(metavar="PRESET", help="llama-8b or llama-70b.")],
+    preset: Annotated[
+        str, typer.Argument(metavar="PRESET", help="Such as llama-8b, llama-70b or qwen3-30b-a3b.")
+    ],
     out: Out,
     quant: Quant = "q4_k_m",
 ) -> None:
@@ -76,16 +77,12 @@ def synth(
 
 def pull(model: ModelArgument) -> None:
     """Download a model into the store, converting it if need be, and print its path."""
-    from ntx.model.architectures import describe
-    from ntx.model.gguf_file import GgufFile
-    from ntx.model.store import resolve_model
+    from ntx.model.store import open_model
 
-    path = resolve_model(model)
-    describe(GgufFile.open(path))
-    print(path)
+    print(open_model(model).paths[0])
 
 
-def list_store(as_json: AsJson = False) -> None:
+def list_store(as_json: JsonFlag = False) -> None:
     """List the models in the store."""
     from ntx.model.shelf import store_root
     from ntx.model.store import list_models

@@ -27,6 +27,7 @@ from ntx.sizes import parse_size
 Command = Callable[..., None]
 
 MODEL_HELP = "A GGUF file, a Hugging Face name (owner/repo:quant), a safetensors folder or ollama:NAME."
+JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 ModelArgument = Annotated[str, typer.Argument(metavar="MODEL", help=MODEL_HELP)]
 
 POWER_PANEL = "Energy and heat"

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ntx.cli.measure import JsonFlag, open_model, setup_fields
-from ntx.cli.options import ModelArgument, with_runtime_options
+from ntx.cli.measure import setup_fields
+from ntx.cli.options import JsonFlag, ModelArgument, with_runtime_options
 from ntx.errors import UsageError
 from ntx.files import read_text
 from ntx.plan.options import RuntimeOptions
@@ -155,7 +155,8 @@ def _read_windows(
     model: str, text: Path, options: RuntimeOptions, limit: int | None
 ) -> tuple["GgufFile", list[list[int]]]:
     from ntx.measure.perplexity import cut_windows
-    from ntx.model.architectures import describe
+    from ntx.model.description import describe
+    from ntx.model.store import open_model
     from ntx.model.tokenizer import Tokenizer
 
     content = read_text(text)

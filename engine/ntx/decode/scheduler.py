@@ -139,10 +139,11 @@ class Scheduler:
         return end < len(generation.tokens) and any(other.tokens[:end] == prefix for other in prefilling)
 
     def _run_pass(self) -> list[Update]:
-        drafting = [
-            each for each in self.running if self._speculation and len(each.tokens) - each.table.filled == 1
-        ]
-        running = [each for each in self.running if each not in drafting]
+        drafting: list[Generation] = []
+        running: list[Generation] = []
+        for each in self.running:
+            drafts = self._speculation and len(each.tokens) - each.table.filled == 1
+            (drafting if drafts else running).append(each)
         rows: list[Row] = []
         draws: list[Draw] = []
         drawing: list[Generation] = []

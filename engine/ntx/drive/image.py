@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from ntx.drive import native
 from ntx.drive.layout import BLOCK
 from ntx.errors import ModelError
-from ntx.model.architectures import describe
+from ntx.model.description import describe
 from ntx.model.gguf_file import GgufFile, unreadable
 from ntx.sizes import MIB, round_up
 

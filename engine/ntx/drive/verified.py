@@ -1,12 +1,12 @@
 """What `ntx-setup verify-p2p` has seen work on this host, and how fast. `--source auto` goes by it."""
 
-import json
 import os
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 from ntx.errors import NtxError
-from ntx.files import atomic_write
+from ntx.records import load_record, save_record
 from ntx.runtime.hardware import describe_hardware
 
 VERSION = 1
@@ -31,20 +31,8 @@ def verified_path() -> Path:
 
 def load_verified() -> Verified | None:
     """Raises if there is a record that does not hold for this host."""
-    path = verified_path()
-    try:
-        content = json.loads(path.read_bytes())
-        if content["version"] > VERSION:
-            raise NtxError(
-                f"{path} has version {content['version']}, and this ntx reads up to {VERSION}. {_AGAIN}"
-            )
-        rates = {str(name): float(rate) for name, rate in content["rates"].items()}
-        verified = Verified(list(content["hardware"]), list(map(str, content["serials"])), rates)
-    except (FileNotFoundError, NotADirectoryError):
-        return None
-    except (OSError, ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError):
-        raise NtxError(f"{path} cannot be read. {_AGAIN}") from None
-    if verified.hardware != describe_hardware():
+    verified = load_record(verified_path(), VERSION, _parse, _AGAIN)
+    if verified and verified.hardware != describe_hardware():
         raise NtxError(f"The hardware has changed since the sources were verified. {_AGAIN}")
     return verified
 
@@ -54,6 +42,9 @@ def save_verified(verified: Verified) -> None:
     if not path.parent.exists():
         path.parent.mkdir(parents=True)
         path.parent.chmod(0o755)  # whatever root's umask, the service must get in
-    with atomic_write(path) as file:
-        os.fchmod(file.fileno(), 0o644)
-        file.write(json.dumps({"version": VERSION, **asdict(verified)}, indent=1).encode() + b"\n")
+    save_record(path, VERSION, asdict(verified), mode=0o644)
+
+
+def _parse(document: dict[str, Any]) -> Verified:
+    rates = {str(name): float(rate) for name, rate in document["rates"].items()}
+    return Verified(list(document["hardware"]), list(map(str, document["serials"])), rates)

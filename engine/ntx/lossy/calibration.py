@@ -2,21 +2,17 @@
 
 import dataclasses
 import hashlib
-import json
 import math
-import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from ntx.errors import UsageError
-from ntx.files import atomic_write, read_text, write_error
 from ntx.model.gguf_file import GgufFile
 from ntx.model.shelf import store_root
-from ntx.sizes import MIB
+from ntx.records import load_record, save_record
 
 CALIBRATION_VERSION = 1
-_LARGEST_FILE = 4 * MIB
 
 
 @dataclass(frozen=True)
@@ -65,20 +61,8 @@ class CalibrationFile:
 
     def load(self) -> Calibration:
         """An empty calibration if there is no file."""
-        if not os.path.lexists(self.path):
-            return Calibration(self.model)
-        try:
-            document = json.loads(read_text(self.path, limit=_LARGEST_FILE))
-            if (version := document["version"]) > CALIBRATION_VERSION:
-                raise UsageError(
-                    f"{self.path} is calibration version {version}, and this ntx reads up to version "
-                    f"{CALIBRATION_VERSION}. Upgrade ntx."
-                )
-            calibration = _parse(document)
-        except (ValueError, TypeError, KeyError, RecursionError, OverflowError):
-            raise UsageError(
-                f"{self.path} is not a calibration file, or is damaged. Move it away and run `ntx calibrate`."
-            ) from None
+        remedy = "Move it away and run `ntx calibrate`."
+        calibration = load_record(self.path, CALIBRATION_VERSION, _parse, remedy) or Calibration(self.model)
         if calibration.model != self.model:
             raise UsageError(f"{self.path} was made for another model. Give this one a file of its own.")
         return calibration
@@ -101,13 +85,7 @@ class CalibrationFile:
         self._save(dataclasses.replace(calibration, prices=(*others, price)))
 
     def _save(self, calibration: Calibration) -> None:
-        try:
-            self.path.parent.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise write_error(self.path, error) from error
-        with atomic_write(self.path) as file:
-            document = {"version": CALIBRATION_VERSION, **dataclasses.asdict(calibration)}
-            file.write(json.dumps(document, indent=1).encode() + b"\n")
+        save_record(self.path, CALIBRATION_VERSION, dataclasses.asdict(calibration))
 
 
 def _parse(document: dict[str, Any]) -> Calibration:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ntx.errors import ModelError
 from ntx.lossy.calibration import fingerprint
-from ntx.model.architectures import describe
+from ntx.model.description import describe
 from ntx.model.gguf_file import GgufFile
 from ntx.model.model_name import Folder
 from ntx.model.shelf import Shelf, StoredModel

@@ -6,7 +6,7 @@ from ntx.model.gguf_file import GgufFile
 from ntx.plan.host import Rates
 from ntx.plan.options import RuntimeOptions
 from ntx.plan.plan import Plan
-from ntx.plan.sharing import Sharing, balanced_sharing, fixed_sharing
+from ntx.plan.sharing import Sharing, sharing_for
 from ntx.plan.speed import Estimate, predict, roofline
 from ntx.plan.what_if import Machine
 from ntx.runtime.devices import open_device
@@ -43,13 +43,7 @@ def imagine(gguf: GgufFile, options: RuntimeOptions, machine: Machine) -> tuple[
     host = machine.profile(threads, _PROGRAM_BYTES)
     plan = arrange(gguf, open_draft(gguf, options), options, open_device("cpu", 1).native, lambda: host).plan
     single = machine.contention(threads)
-    sharing = Sharing({})
-    if plan.limits.helper_threads:
-        sharing = (
-            balanced_sharing(plan, {1: single})
-            if options.cpu_share is None or plan.experts
-            else fixed_sharing(options.cpu_share)
-        )
+    sharing = sharing_for(plan, options.cpu_share, lambda: {1: single})
     rates = machine.rates
     helps = not (plan.experts and plan.host.gpu) or sharing.rates
     return plan, Forecast(

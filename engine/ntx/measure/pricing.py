@@ -13,7 +13,7 @@ from ntx.lossy.calibration import Price
 from ntx.measure.divergence import BYTES_PER_LOGPROB, Divergence, Reference
 from ntx.measure.perplexity import Perplexity, measure_perplexity, print_progress
 from ntx.measure.sequence import feed
-from ntx.model.architectures import describe
+from ntx.model.description import describe
 from ntx.model.gguf_file import GgufFile
 from ntx.model.shelf import store_root
 from ntx.plan.options import RuntimeOptions

@@ -15,18 +15,12 @@ from numpy.typing import NDArray
 
 from ntx import _encode
 from ntx.errors import ModelError, UsageError
-from ntx.model.architectures import (
-    Dimensions,
-    TensorSlot,
-    find_architecture,
-    match_tensors,
-    read_dimensions,
-    tensor_slots,
-)
+from ntx.model.architectures import Dimensions, TensorSlot, tensor_slots
 from ntx.model.checkpoint_config import read_config
 from ntx.model.checkpoint_experts import EXPERT_ROLES, gather
 from ntx.model.checkpoint_files import weight_files
 from ntx.model.checkpoint_vocabulary import vocabulary_keys
+from ntx.model.description import find_architecture, match_tensors, read_dimensions
 from ntx.model.gguf_file import GgufFile
 from ntx.model.gguf_writer import Keys, OutputTensor, write_gguf
 from ntx.model.metadata import StringArray, damaged

@@ -11,10 +11,13 @@ from typing import TYPE_CHECKING
 
 from ntx.errors import ModelError, UsageError
 from ntx.model.checkpoint_files import SETTINGS_FILES, weight_files
+from ntx.model.description import describe
+from ntx.model.gguf_file import GgufFile
 from ntx.model.model_name import Folder, HubName, LocalFile, OllamaName, parse_model_name, split_quant
 from ntx.model.ollama import find_ollama_model
 from ntx.model.quant_names import choose_quant, group_by_quant, preferred_quant
 from ntx.model.shelf import Shelf, StoredModel, folder_size
+from ntx.model.tokenizer_kinds import tokenizer_kind
 from ntx.sizes import GIB
 
 # The hub and the converter are large, and a stored model needs neither: they are imported where used.
@@ -42,6 +45,14 @@ def resolve_model(name: str) -> Path:
             return _resolve_folder(folder)
         case HubName() as hub_name:
             return _resolve_hub_name(hub_name)
+
+
+def open_model(name: str) -> GgufFile:
+    """Refuses a file that no command could get an answer from."""
+    gguf = GgufFile.open(resolve_model(name))
+    describe(gguf)
+    tokenizer_kind(gguf.metadata)
+    return gguf
 
 
 @contextlib.contextmanager

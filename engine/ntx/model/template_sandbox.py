@@ -14,8 +14,8 @@ from ntx.errors import ModelError, NtxError, UsageError
 from ntx.sizes import MIB
 
 _MEMORY_LIMIT = 384 * MIB
-_BASE_SECONDS = 1.0
-_SECONDS_PER_MIB = 1.0
+_BASE_SECONDS = 0.5  # gpt-oss's long template takes 0.07 s to compile
+_SECONDS_PER_MIB = 4.0
 
 
 class TemplateSandbox:

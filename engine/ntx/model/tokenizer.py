@@ -10,14 +10,15 @@ import re
 from array import array
 from collections.abc import Iterable, Iterator
 
-from ntx.errors import ModelError, UsageError
-from ntx.model.architectures import find_architecture
+from ntx.errors import UsageError
 from ntx.model.byte_pairs import NFC_KEY as NFC_KEY
 from ntx.model.byte_pairs import BytePairEncoder
+from ntx.model.description import find_architecture
 from ntx.model.gguf_file import GgufFile
 from ntx.model.harmony import HarmonyDecoder, find_markers
 from ntx.model.metadata import Metadata, damaged
 from ntx.model.sentence_pieces import SentencePieceEncoder
+from ntx.model.tokenizer_kinds import tokenizer_kind
 
 PREPEND_SCHEME_KEY = "tokenizer.ggml.metaspace.prepend_scheme"
 END_IDS_KEY = "tokenizer.ntx.end_token_ids"  # GGUF has room for three; a generation_config.json may list more
@@ -69,12 +70,7 @@ def _alternatives(spellings: list[str], depth: int) -> str:
 
 class Tokenizer:
     def __init__(self, metadata: Metadata) -> None:
-        kind = metadata.text("tokenizer.ggml.model", "none")
-        if kind not in ("gpt2", "llama"):
-            raise ModelError(
-                f"{metadata.path} has the tokenizer {kind!r:.60}, which ntx cannot use. "
-                "Use a model with byte-level BPE or SentencePiece."
-            )
+        kind = tokenizer_kind(metadata)
         encoder_class = BytePairEncoder if kind == "gpt2" else SentencePieceEncoder
         spellings = list(metadata.strings("tokenizer.ggml.tokens"))
         self.vocab_size = len(spellings)

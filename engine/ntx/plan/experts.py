@@ -9,6 +9,7 @@ from ntx.model.spec import ModelSpec
 from ntx.plan.placement import (
     PADDING_A,
     PADDING_B,
+    READ_BLOCK,
     Placement,
     Split,
     held_bytes,
@@ -16,9 +17,8 @@ from ntx.plan.placement import (
     place,
     total_bytes,
 )
-from ntx.sizes import KIB, MIB, round_up
+from ntx.sizes import MIB, round_up
 
-_BLOCK = 4 * KIB
 _FEWEST_RAM_SLOTS = 2  # of a pool: one to use while the other is read
 _LARGEST_WAVE = 32 * MIB  # of small experts that are copied together
 
@@ -87,7 +87,9 @@ def expert_pools(spec: ModelSpec) -> list[ExpertPool]:
     by_size: dict[tuple[int, int], list[int]] = {}
     for index, layer in enumerate(spec.layers):
         parts = [tensor.nbytes // spec.experts for tensor in (layer.gate, layer.up, layer.down)]
-        slot_bytes = sum(round_up(part, _BLOCK) + _BLOCK for part in parts)  # as in csrc/experts/shape.h
+        slot_bytes = sum(
+            round_up(part, READ_BLOCK) + READ_BLOCK for part in parts
+        )  # as in csrc/experts/shape.h
         by_size.setdefault((sum(parts), slot_bytes), []).append(index)
     return [ExpertPool(tuple(layers), *sizes) for sizes, layers in by_size.items()]
 

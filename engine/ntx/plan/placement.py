@@ -6,9 +6,10 @@ from typing import NamedTuple
 
 from ntx.model.spec import LayerSpec, ModelSpec, TensorInfo
 
+READ_BLOCK = 4096  # what direct reads are aligned to
 # What a matrix may cost beyond its bytes: alignment in tier A, whole blocks in tier B.
 PADDING_A = 256
-PADDING_B = 8192
+PADDING_B = 2 * READ_BLOCK
 _LARGEST_STEP = 2048
 
 

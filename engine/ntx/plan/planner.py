@@ -11,6 +11,7 @@ from ntx.plan.host import HostProfile
 from ntx.plan.options import RuntimeOptions
 from ntx.plan.placement import (
     PADDING_A,
+    READ_BLOCK,
     Groups,
     all_matrices,
     all_vectors,
@@ -26,7 +27,6 @@ DEFAULT_CONTEXT = 4096
 RING_SLOTS = 4
 LOAD_BUFFERS = 4
 _LOAD_BUFFER_BYTES = 16 * MIB
-_BLOCK = 4 * KIB
 _KV_GROUP = 32
 _LARGEST_SLOT = 64 * MIB
 # A drive is kept busy by far less, and each byte of a ring is one more that it has to bring in every pass.
@@ -209,7 +209,7 @@ class _Planner:
         useful = min(
             _LARGEST_READ_SLOT if reads else _LARGEST_SLOT, max(matrix.nbytes for matrix in matrices)
         )
-        slot = round_up(max(smallest, min(wanted_slot, useful)), _BLOCK) + 2 * _BLOCK
+        slot = round_up(max(smallest, min(wanted_slot, useful)), READ_BLOCK) + 2 * READ_BLOCK
         return Rings(slot, RING_SLOTS if copies else 0, RING_SLOTS if reads else 0)
 
     def _overheads(self, footprint: Footprint, rings: Rings) -> tuple[dict[str, int], dict[str, int]]:

@@ -1,6 +1,6 @@
 """How tier B is shared between the CPU, which computes its rows in place, and the link to the GPU."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from ntx.plan.host import Contention
@@ -20,6 +20,17 @@ class Sharing:
 
     def share(self, rows: int) -> float:
         return next((share for most, share in self.by_rows.items() if rows <= most), 0.0)
+
+
+def sharing_for(
+    plan: Plan, percent: int | None, contention: Callable[[], Mapping[int, Contention]]
+) -> Sharing:
+    """`percent` fixes the share, except for a mixture. Otherwise it follows from the rates."""
+    if not plan.limits.helper_threads:
+        return Sharing({})
+    if percent is not None and not plan.experts:
+        return fixed_sharing(percent)
+    return balanced_sharing(plan, contention())
 
 
 def fixed_sharing(percent: int) -> Sharing:

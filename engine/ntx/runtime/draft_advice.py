@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from ntx.errors import NtxError
-from ntx.model.architectures import describe
+from ntx.model.description import describe
 from ntx.model.gguf_file import GgufFile
 from ntx.plan.options import RuntimeOptions
 from ntx.plan.placement import all_matrices, total_bytes

@@ -1,7 +1,7 @@
 """Whether a small model can draft for a large one."""
 
 from ntx.errors import ModelError
-from ntx.model.architectures import find_architecture
+from ntx.model.description import find_architecture
 from ntx.model.gguf_file import GgufFile
 from ntx.model.tokenizer import TokenType
 

@@ -9,7 +9,7 @@ from ntx.errors import BudgetError, UsageError
 from ntx.lossy.calibration import CalibrationFile, Loss
 from ntx.lossy.prices import price_line
 from ntx.lossy.skipping import layers_above, without_layers
-from ntx.model.architectures import describe
+from ntx.model.description import describe
 from ntx.model.gguf_file import GgufFile
 from ntx.model.spec import ModelSpec
 from ntx.plan.drafting import DRAFT_CHUNK_ROWS, nodes_per_step, self_draft_layers, tree_size
@@ -38,9 +38,9 @@ class Arrangement:
 def open_draft(gguf: GgufFile, options: RuntimeOptions) -> GgufFile | None:
     if not options.draft:
         return None
-    from ntx.model.store import resolve_model
+    from ntx.model.store import open_model
 
-    draft = GgufFile.open(resolve_model(options.draft))
+    draft = open_model(options.draft)
     check_vocabularies(gguf, draft)
     return draft
 

@@ -3,35 +3,27 @@
 from dataclasses import dataclass, replace
 
 from ntx import _native
-from ntx.lossy.calibration import Loss
-from ntx.model.architectures import describe
+from ntx.model.description import describe
 from ntx.model.gguf_file import GgufFile
 from ntx.plan.options import RuntimeOptions
-from ntx.plan.plan import Limits, Plan
+from ntx.plan.plan import Limits
 from ntx.plan.report import placement_lines
 from ntx.plan.sharing import Sharing
 from ntx.runtime.devices import OpenDevice, open_device
 from ntx.runtime.host import default_threads, profile_host
 from ntx.runtime.layout import dimensions
-from ntx.runtime.planning import arrange, open_draft
+from ntx.runtime.planning import Arrangement, arrange, open_draft
 from ntx.runtime.sources import OpenSource, open_file_source, open_source
-from ntx.runtime.usage_file import UsageFile
 from ntx.sizes import MIB, format_size
 
 
-@dataclass(frozen=True)
-class Setup:
+@dataclass(frozen=True, kw_only=True)
+class Setup(Arrangement):
     gguf: GgufFile
     options: RuntimeOptions
     device: OpenDevice
     source: OpenSource
-    plan: Plan
     draft: "Setup | None" = None
-    draft_layers: tuple[int, ...] = ()  # for self-drafting
-    tree_size: int = 1
-    loss: Loss = Loss()  # noqa: RUF009 (frozen)
-    price: str = ""
-    usage_file: UsageFile | None = None
 
     def summary(self, sharing: Sharing) -> list[str]:
         source = self.source.native
@@ -97,17 +89,7 @@ def prepare(
     draft_setup = None
     if draft and made.draft_plan:
         draft_source = open_file_source("auto", made.draft_plan.spec, device.native)
-        draft_setup = Setup(draft, RuntimeOptions(), device, draft_source, made.draft_plan)
-    return Setup(
-        gguf,
-        options,
-        device,
-        source,
-        made.plan,
-        draft_setup,
-        made.draft_layers,
-        made.tree_size,
-        made.loss,
-        made.price,
-        made.usage_file,
-    )
+        draft_setup = Setup(
+            made.draft_plan, gguf=draft, options=RuntimeOptions(), device=device, source=draft_source
+        )
+    return Setup(**vars(made), gguf=gguf, options=options, device=device, source=source, draft=draft_setup)

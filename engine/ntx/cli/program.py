@@ -1,0 +1,82 @@
+"""Runs `ntx` or `ntx-setup`, and turns whatever ends it into a message and an exit code.
+
+Ctrl-C is not yet handled while this and the entry points are imported, so they import nothing slow.
+"""
+
+import io
+import os
+import sys
+
+from ntx.errors import NtxError
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    import typer
+
+_INTERRUPTED = 130
+
+
+def run_program(name: str, build_app: "Callable[[], typer.Typer]") -> None:
+    try:
+        try:
+            _prepare_streams()
+            build_app()(prog_name=name)
+        finally:
+            # A closed pipe or a full disk shows here, where it can be handled, and not at exit.
+            sys.stdout.flush()
+    except (KeyboardInterrupt, Exception) as error:
+        _let_ctrl_c_kill()
+        if (ending := _explain(error)) is None:
+            raise
+        code, message = ending
+        _exit(code, message and f"{name}: {message}")
+    finally:
+        _let_ctrl_c_kill()
+
+
+def _explain(error: BaseException) -> tuple[int, str] | None:
+    """The exit code and the message. None for a bug."""
+    if isinstance(error, NtxError):
+        return error.exit_code, str(error)
+    if isinstance(error, BrokenPipeError):
+        return 1, ""
+    if isinstance(error, MemoryError):
+        return 1, "Out of memory. Close other programs, or lower --ram or --ctx."
+    if isinstance(error, OSError):
+        cause = error.strerror or str(error)
+        return 1, f"{error.filename}: {cause}." if error.filename else f"{cause}."
+    # A library that is interrupted while it is imported may report that as an error of its own.
+    reason: BaseException | None = error
+    while reason and not isinstance(reason, KeyboardInterrupt):
+        reason = reason.__context__ or reason.__cause__
+    return (_INTERRUPTED, "") if reason else None
+
+
+def _prepare_streams() -> None:
+    # After `>&-` Python has no stream, and the next file opened would take its descriptor.
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:
+            setattr(sys, name, os.fdopen(os.open(os.devnull, os.O_RDWR), mode))
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # a model may write what the locale cannot show
+
+
+def _let_ctrl_c_kill() -> None:
+    """All is tidied by now, and while Python shuts down it would print a traceback."""
+    import signal
+
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+
+def _exit(code: int, message: str) -> None:
+    # Output that could not be written would be tried again, noisily, at exit.
+    nowhere = os.open(os.devnull, os.O_WRONLY)
+    try:
+        if message:
+            print(message, file=sys.stderr)
+    except OSError:
+        os.dup2(nowhere, 2)
+    os.dup2(nowhere, 1)
+    sys.exit(code)

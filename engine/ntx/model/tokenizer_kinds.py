@@ -1,0 +1,67 @@
+"""The kinds of tokenizer that ntx has, and how each model family splits text before byte-level BPE."""
+
+from dataclasses import dataclass
+
+from ntx.errors import ModelError
+from ntx.model.metadata import Metadata
+
+_CONTRACTIONS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_LEAD = r"[^\r\n\p{L}\p{N}]?"
+_SYMBOLS = r" ?[^\s\p{L}\p{N}]+"
+_SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+DIGIT_PATTERN = r"\p{N}"
+GPT2_PATTERN = rf"'s|'t|'re|'ve|'m|'ll|'d| ?\p{{L}}+| ?\p{{N}}+|{_SYMBOLS}|\s+(?!\S)|\s+"
+_LLAMA3_PATTERN = rf"{_CONTRACTIONS}|{_LEAD}\p{{L}}+|\p{{N}}{{1,3}}|{_SYMBOLS}[\r\n]*|{_SPACES}"
+_QWEN2_PATTERN = rf"{_CONTRACTIONS}|{_LEAD}\p{{L}}+|\p{{N}}|{_SYMBOLS}[\r\n]*|{_SPACES}"
+_GPT4O_WORD = rf"{_LEAD}{_UPPER}*{_LOWER}+{_CONTRACTIONS}?|{_LEAD}{_UPPER}+{_LOWER}*{_CONTRACTIONS}?"
+_GPT4O_PATTERN = rf"{_GPT4O_WORD}|\p{{N}}{{1,3}}|{_SYMBOLS}[\r\n/]*|{_SPACES}"
+_TEKKEN_PATTERN = rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*|\p{{N}}|{_SYMBOLS}[\r\n/]*|{_SPACES}"
+
+
+@dataclass(frozen=True)
+class PreTokenizer:
+    names: tuple[str, ...]  # values of tokenizer.ggml.pre; the converter writes the first
+    patterns: tuple[str, ...]  # each splits the pieces that the one before it left
+    whole_words: bool = False  # a piece that is a token is taken without merging
+    adds_bos: bool = False  # unless the file says otherwise
+
+
+PRE_TOKENIZERS = (
+    PreTokenizer(("llama-bpe", "llama3", "llama-v3"), (_LLAMA3_PATTERN,), whole_words=True, adds_bos=True),
+    PreTokenizer(("smaug-bpe", "dbrx"), (_LLAMA3_PATTERN,)),
+    PreTokenizer(("qwen2", "deepseek-r1-qwen"), (_QWEN2_PATTERN,)),
+    PreTokenizer(("smollm", "starcoder", "refact"), (DIGIT_PATTERN, GPT2_PATTERN)),
+    PreTokenizer(("tekken",), (_TEKKEN_PATTERN,), whole_words=True, adds_bos=True),
+    PreTokenizer(("gpt-4o",), (_GPT4O_PATTERN,)),
+    PreTokenizer(("gpt-2",), (GPT2_PATTERN,)),
+)
+
+
+def tokenizer_kind(metadata: Metadata) -> str:
+    """`gpt2` or `llama`. Refuses any that ntx cannot use, without the cost of building it."""
+    kind = metadata.text("tokenizer.ggml.model", "none")
+    if kind not in ("gpt2", "llama"):
+        raise ModelError(
+            f"{metadata.path} has the tokenizer {kind!r:.60}, which ntx cannot use. "
+            "Use a model with byte-level BPE or SentencePiece."
+        )
+    if kind == "gpt2":
+        find_pre_tokenizer(metadata)
+    return kind
+
+
+def find_pre_tokenizer(metadata: Metadata) -> PreTokenizer:
+    name = metadata.text("tokenizer.ggml.pre", "default")
+    for family in PRE_TOKENIZERS:
+        if name in family.names:
+            return family
+    if name == "default":
+        raise ModelError(
+            f"{metadata.path} does not name its pre-tokenizer, so text would be split wrongly. "
+            "Download a newer conversion of the model, or convert its safetensors with `ntx convert`."
+        )
+    known = ", ".join(family.names[0] for family in PRE_TOKENIZERS)
+    raise ModelError(
+        f"{metadata.path} has the unknown pre-tokenizer {name!r:.60}. Use a model with one of these: {known}."
+    )
