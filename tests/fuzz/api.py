@@ -6,6 +6,8 @@ from pydantic_core import from_json
 
 from ntx.decode.prompts import PromptEncoder
 from ntx.model.gguf_file import GgufFile
+from ntx.model.harmony import SPELLINGS, with_thinking
+from ntx.model.tokenizer import Tokenizer
 from ntx.serve import tools
 from ntx.serve.answer_parser import THINK_CLOSER, THINK_OPENER, AnswerParser
 from ntx.serve.anthropic_api import MessagesBody
@@ -44,6 +46,39 @@ def answer(folder):
     seeds = [bytes([4 + choice]) + (thought + text).encode() for choice, text in enumerate([*calls, "Yes."])]
     words = [_CUT, " ", "\n", THINK_OPENER, THINK_CLOSER, *calls, *(form.trigger for form in _FORMATS[:-1])]
     return Target(parse, seeds, [word.encode() for word in words])
+
+
+def harmony(folder):
+    """Bytes 1 to 7 are gpt-oss's markers, and each other byte is a token."""
+    keys = {
+        "tokenizer.ggml.tokens": [*TOKENS, *SPELLINGS],
+        "tokenizer.ggml.scores": [0.0] * (len(TOKENS) + len(SPELLINGS)),
+        "tokenizer.ggml.token_type": [2, 3, 3] + [6] * 256 + [3] * len(SPELLINGS),
+    }
+    tokenizer = Tokenizer.from_gguf(GgufFile.open(write_small_gguf(folder / "model.gguf", keys)))
+    tokens = dict(enumerate(range(3, 259))) | dict(enumerate(tokenizer.harmony, 1))
+
+    def parse(data):
+        decoder, parser = (
+            tokenizer.stream_decoder(),
+            AnswerParser(tools.TAGGED, may_think=True, thinking=False),
+        )
+        chunks = [*(decoder.push(tokens[byte]) for byte in data), decoder.flush()]
+        for chunk in chunks:
+            parser.push(chunk)
+        parser.push("", last=True)
+        text = "".join(chunks)
+        if not any(1 <= byte <= len(SPELLINGS) for byte in data):
+            assert text == data.decode(errors="replace")
+        if b"<" not in data:
+            assert all(text.count(f"<{tag}>") == text.count(f"</{tag}>") for tag in ("think", "tool_call"))
+        with_thinking([{"role": "assistant", "content": text}])
+
+    seeds = [
+        b"\2analysis\4Hm.\5\1assistant\2final\4Yes.\7",
+        b' to=functions.look\2commentary \3json\4{"a": "\xc3\xa9"}\6',
+    ]
+    return Target(parse, seeds, [*(bytes([byte]) for byte in range(1, 8)), b" to=", b"analysis", b"<think>"])
 
 
 _SCHEMA = {"type": "object", "properties": {"a": {"type": "string", "maxLength": 3}}, "required": ["a"]}

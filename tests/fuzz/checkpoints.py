@@ -25,6 +25,7 @@ _LLAMA3_ROPE = {"rope_type": "llama3", "factor": 8, "low_freq_factor": 1, "high_
 _YARN_ROPE = {"type": "yarn", "factor": 4, "beta_fast": 32, "attention_factor": 1.1}
 _BYTE_PAIRS = {
     "config": _CONFIG | {"rope_scaling": _LLAMA3_ROPE},
+    "model.safetensors.index": {"weight_map": {"lm_head.weight": "weights.safetensors"}},
     "generation_config": {"eos_token_id": [3]},
     "tokenizer": {
         "added_tokens": [{"id": 3, "content": "<|eot_id|>", "special": True}],
@@ -52,6 +53,12 @@ _SENTENCE_PIECES = {
         "chat_template": [{"name": "default", "template": "{{ messages }}"}],
     },
 }
+_MIXTURE = _BYTE_PAIRS | {
+    "config": _CONFIG
+    | {"model_type": "granitemoe", "num_local_experts": 2, "num_experts_per_tok": 1, "logits_scaling": 6},
+    "model.safetensors.index": {"weight_map": {"lm_head.weight": "mixture.safetensors"}},
+}
+_EXPERT_SHAPES = {"router.layer": (2, 32), "input_linear": (2, 64, 32), "output_linear": (2, 32, 32)}
 
 
 def checkpoint(folder):
@@ -62,10 +69,14 @@ def checkpoint(folder):
             convert(folder, folder / "out.gguf", "f16")
             use_model(folder / "out.gguf")
 
-    target = json_target(parse, _BYTE_PAIRS, _SENTENCE_PIECES)
+    target = json_target(parse, _BYTE_PAIRS, _SENTENCE_PIECES, _MIXTURE)
     write_documents(target.seeds[0], paths)
     config = read_config(folder, "tiny")
     slots = tensor_slots(config.architecture, config.dimensions)
     weights = {slot.checkpoint_name: np.ones(slot.shape[::-1], np.float32) for slot in slots}
     save_file(weights, folder / "weights.safetensors")
+    weights = {name: values for name, values in weights.items() if ".mlp." not in name}
+    for name, shape in _EXPERT_SHAPES.items():
+        weights[f"model.layers.0.block_sparse_moe.{name}.weight"] = np.ones(shape, np.float32)
+    save_file(weights, folder / "mixture.safetensors")
     return target

@@ -6,12 +6,18 @@ import struct
 import numpy as np
 import safetensors
 
-from ntx.model.architectures import describe
+from ntx.model.architectures import ARCHITECTURES, Dimensions, tensor_slots
+from ntx.model.description import describe
 from ntx.model.gguf_file import GgufFile
 from ntx.model.safetensors_file import list_tensors
 from ntx.model.tokenizer import Tokenizer
+from ntx.plan.options import RuntimeOptions
+from ntx.plan.sharing import Sharing
+from ntx.runtime.passes import Draw, Row
+from ntx.runtime.runner import Runner
+from ntx.runtime.setup import prepare
 from tests.fuzz.targets import Target, json_target
-from tests.support.small_gguf import WIDTH, write_small_gguf
+from tests.support.small_gguf import FFN_WIDTH, HEADS, WIDTH, small_tensors, write_small_gguf
 
 _EDGES = [0, 1, 2, 3, 8, 9, 12, 32, 2**31 - 1, 2**32 - 1]
 _NUMBERS = [
@@ -41,10 +47,18 @@ _BYTE_PAIRS = {
     "llama.attention.head_count_kv": 2,
     "llama.rope.dimension_count": 32,
 }
+_EXPERTS = 3
+_MIXTURE_KEYS = {
+    "expert_count": _EXPERTS,
+    "expert_used_count": 2,
+    "attention.sliding_window": 2,
+    "embedding_scale": 2.0,
+    "residual_scale": 0.5,
+}
 
 
 def use_model(path):
-    """What every command does with a file before the native engine sees it."""
+    """Opens, plans and loads it, and runs two tokens."""
     gguf = GgufFile.open(path)
     for tensor in gguf.tensors.values():
         assert tensor.nbytes > 0 and tensor.offset + tensor.nbytes <= gguf.paths[tensor.file].stat().st_size
@@ -53,6 +67,24 @@ def use_model(path):
     ids = tokenizer.encode("a ab\n[x]</s><|eot_id|>é", add_bos=True, parse_special=True)
     assert all(0 <= token < spec.vocab_size for token in (*ids, *tokenizer.end_ids))
     tokenizer.decode(ids)
+    options = RuntimeOptions("cpu", ctx=min(32, spec.trained_context), threads=1, source="buffered")
+    with Runner(prepare(gguf, options), Sharing({})) as runner:
+        rows = [
+            Row(token, 0, at, at, wants_logits=True) for at, token in enumerate(ids[: min(2, runner.context)])
+        ]
+        for row in rows:
+            assert 0 <= runner.forward([row], [[0]], [Draw(0)])[0] < spec.vocab_size
+
+
+def _write_mixture(path, name):
+    dimensions = Dimensions(1, WIDTH, FFN_WIDTH, HEADS, HEADS, WIDTH // HEADS, 8, _EXPERTS, 2)
+    slots = [slot for slot in tensor_slots(ARCHITECTURES[name], dimensions) if slot.required]
+    tensors = dict.fromkeys(small_tensors()) | {
+        slot.gguf_name: np.ones(slot.shape[::-1], "f2" if slot.is_matrix else "f4") for slot in slots
+    }
+    keys = {key: value for key, value in _BYTE_PAIRS.items() if not key.startswith("llama")}
+    keys |= {f"{name}.{key}": value for key, value in _MIXTURE_KEYS.items()}
+    return write_small_gguf(path, keys, tensors, architecture=name)
 
 
 def gguf_file(folder):
@@ -68,8 +100,9 @@ def gguf_file(folder):
         header_of(path),
         header_of(write_small_gguf(path, _SENTENCE_PIECES, tensors, alignment=64)),
         header_of(write_small_gguf(path, _BYTE_PAIRS, tensors)),
+        *(header_of(_write_mixture(path, name)) for name in ("granitemoe", "qwen3moe", "gpt-oss")),
     ]
-    weights = b"\x3c" * path.stat().st_size  # small positive numbers in every format
+    weights = b"\x1c" * path.stat().st_size  # small positive numbers in every format
 
     def parse(data):
         path.write_bytes(data + weights)

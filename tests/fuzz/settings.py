@@ -12,9 +12,11 @@ from ntx.model.ollama import find_ollama_model
 from ntx.model.quant_names import choose_quant, group_by_quant
 from ntx.model.store import list_models
 from ntx.plan.config import load_config, write_config
+from ntx.plan.experts import ExpertPlan, ExpertPool
 from ntx.plan.settings import RUNTIME_SETTINGS, SERVER_SETTINGS
 from ntx.plan.what_if import parse_machine
 from ntx.runtime.hardware import describe_hardware
+from ntx.runtime.usage_file import UsageFile
 from ntx.sizes import format_size, parse_size
 from tests.fuzz.targets import Target, json_target, write_documents
 from tests.support.small_gguf import write_small_gguf
@@ -91,7 +93,7 @@ def argument(folder):
 
 
 def record(folder):
-    """A calibration, the verified sources, an entry of the store, and a manifest of Ollama's."""
+    """A calibration, the verified sources, experts' usage, an entry of the store, and Ollama's manifest."""
     paths = {
         "calibration": folder / "calibration.json",
         "verified": folder / "verified.json",
@@ -102,6 +104,8 @@ def record(folder):
         path.parent.mkdir(parents=True, exist_ok=True)
     gguf = GgufFile.open(write_small_gguf(paths["entry"].with_name("model.gguf")))
     calibration = CalibrationFile(gguf, paths["calibration"])
+    usage = UsageFile(gguf, 2)
+    paths["usage"] = usage.path = folder / "usage.json"
     places = {"NTX_STORE": folder, "OLLAMA_MODELS": folder, "NTX_VERIFIED_FILE": paths["verified"]}
 
     @mock.patch.dict(os.environ, {name: str(path) for name, path in places.items()})
@@ -112,6 +116,8 @@ def record(folder):
         if verified := load_verified():
             assert set(verified.fastest_first) == set(verified.rates)
             set(verified.serials)
+        if counted := usage.load():
+            assert ExpertPlan(2, 1, (ExpertPool((0,), 64, 64, 1),), usage=counted).hit_rates["A"] >= 0.5
         for listing in list_models():
             listing.name.encode(errors="replace")
         if paths["manifest"].exists():
@@ -125,6 +131,7 @@ def record(folder):
         parse,
         {"calibration": {"version": 1, **calibrated}},
         {"verified": {"version": 1, "hardware": describe_hardware(), "serials": ["A"], "rates": {"p2p": 3}}},
+        {"usage": {"version": 1, "rows": 10, "shares": [0.25, 0.75]}},
         {"entry": {"version": 1, "origin": "owner/repo", "file": "model.gguf", "from": "0"}},
         {"manifest": {"layers": [layer]}},
     )

@@ -15,6 +15,8 @@ TARGETS = {
     "drive": "drives:drive",
     "answer": "api:answer",
     "request": "api:request",
+    "harmony": "api:harmony",
+    "batch": "batch_files:batch",
     "config": "settings:config",
     "argument": "settings:argument",
     "record": "settings:record",
