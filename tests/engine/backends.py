@@ -118,7 +118,7 @@ def worst_error(logits, expected):
 
 
 def typical_error(logits, expected):
-    """For a mixture: rounding turns a router's near-ties, and those positions then differ by far more."""
+    """Where a few positions may differ by far more, as when rounding turns a router's near-tie."""
     return np.median(_errors(logits, expected))
 
 

@@ -19,12 +19,15 @@ from tests.cli.process import SMALL, assert_refused, environment, ntx, run_json
 from tests.engine.backends import (
     DEVICES,
     GPU,
+    HALF_TOLERANCE,
     INT8_TOLERANCE,
     KERNEL_SETS,
     load,
     prefill_then_decode,
     typical_error,
+    worst_error,
 )
+from tests.engine.routing import beside_transformers
 from tests.engine.test_tiers import truncate
 from tests.support.tiny_models import VOCAB_SIZE
 
@@ -75,10 +78,13 @@ def resident(request, qwen):
 def test_kernels_match_transformers(tiny_model, family, quant, backend):
     """The prompt is long enough for an expert's rows to be multiplied at once, and to leave the window."""
     model, tokens = tiny_model(family), TOKENS[: 70 if family == "gpt-oss" else 12]
+    tolerance = HALF_TOLERANCE if quant == "f16" else 2 * INT8_TOLERANCE
     with load(model.gguf(quant), backend) as runner:
-        logits, expected = prefill_then_decode(runner, tokens, 5), model.logits(tokens)
+        logits, expected = beside_transformers(runner, model, tokens, 5, near_tie=2 * tolerance)
+    # Rounding the weights to Q8_0 alone moves one position by 16%, even for kernels in floats.
+    error = worst_error if quant == "f16" else typical_error
     for part in (slice(0, 7), slice(-12, -5), slice(-5, None)):
-        assert typical_error(logits[part], expected[part]) < (0.004 if quant == "f16" else 2 * INT8_TOLERANCE)
+        assert error(logits[part], expected[part]) < tolerance
 
 
 @pytest.mark.parametrize("backend", ["cpu", GPU])

@@ -8,7 +8,8 @@ import pytest
 from ntx.measure.sequence import feed, logits_from
 from ntx.model.gguf_file import GgufFile
 from tests.cli.process import ntx
-from tests.engine.backends import GPU, HALF_TOLERANCE, load, prefill_then_decode, typical_error, worst_error
+from tests.engine.backends import GPU, HALF_TOLERANCE, load, typical_error, worst_error
+from tests.engine.routing import beside_transformers
 from tests.support import llama_cpp as reference
 from tests.support.granite import granite_checkpoint, granite_converted
 from tests.support.texts import evaluation_file
@@ -23,10 +24,7 @@ def test_architecture_matches_transformers(tiny_model, family, backend):
     model = tiny_model(family)
     tokens = np.random.default_rng(0).integers(0, VOCAB_SIZE, 100).tolist()
     with load(model.gguf(), backend) as runner:
-        logits, expected = prefill_then_decode(runner, tokens, 5), model.logits(tokens)
-    error = typical_error if runner.spec.experts else worst_error
-    for part in (slice(0, 50), slice(50, 95), slice(95, None)):
-        assert error(logits[part], expected[part]) < 0.01
+        assert worst_error(*beside_transformers(runner, model, tokens, 5, near_tie=0.01)) < 0.01
 
 
 def test_real_model_gives_transformers_greedy_tokens(smol_dir, smol_gguf):

@@ -1,0 +1,46 @@
+"""Compares a model with transformers at every position, though rounding turns a router's near-ties.
+
+One turned choice changes its position by far more than rounding does, and later ones through the KV cache.
+So transformers is made to follow ntx's choices, and tells how far each was from its own.
+"""
+
+import numpy as np
+
+from tests.engine.backends import prefill_then_decode
+
+
+def beside_transformers(runner, model, tokens, singles, near_tie):
+    """Our logits and theirs. `near_tie` is a share of the range of a router's scores."""
+    if not runner.spec.experts:
+        return prefill_then_decode(runner, tokens, singles), model.logits(tokens)
+    passes, forward = [], runner.forward
+
+    def recorded(*arguments):
+        forward(*arguments)
+        passes.append(runner.routes())
+
+    runner.forward = recorded
+    ours = prefill_then_decode(runner, tokens, singles)
+    del runner.forward
+    layers = list(np.concatenate(passes, axis=1))
+    with _following(layers, near_tie):
+        theirs = model.logits(tokens)
+    assert not layers
+    return ours, theirs
+
+
+def _following(layers, near_tie):
+    import torch
+
+    class Following(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, arguments=(), options=None):
+            result = function(*arguments, **(options or {}))
+            if function not in (torch.topk, torch.Tensor.topk):
+                return result
+            scores, chosen = arguments[0], torch.from_numpy(layers.pop(0)).long()
+            values = scores.gather(-1, chosen)
+            behind = (result.values - values).amax(-1) / (scores.amax(-1) - scores.amin(-1))
+            assert behind.max() < near_tie
+            return values, chosen
+
+    return Following()
