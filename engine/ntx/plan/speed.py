@@ -13,8 +13,11 @@ ROOFLINE_ALLOWANCE = 2 * GIB
 # Kernels reach about this share of the memory's rate, and a layer on a GPU has this fixed cost.
 _KERNEL_EFFICIENCY = 0.9
 _GPU_LAYER_SECONDS = 25e-6
-_ROUTING_SECONDS = 50e-6  # for a mixture's layer to go from the GPU to the host and back
 _CPU_EFFICIENCY = 0.9  # the rest goes to attention, and to threads waiting for one another
+# A mixture on a GPU. Its experts come in short bursts, which do not reach a path's steady rate.
+_ROUTING_SECONDS = 35e-6  # for a layer to go from the GPU to the host and back
+_MISS_SECONDS = 10e-6  # for each expert that is not in VRAM
+_BURST_EFFICIENCY = 0.8
 
 
 @dataclass(frozen=True)
@@ -42,7 +45,7 @@ def predict(plan: Plan, rates: Rates, single: Contention | None = None, cpu_shar
         seconds["compute"] = sum(tiers.values()) / single.cpu / _CPU_EFFICIENCY
     elif single and plan.experts and "link" in seconds:
         del seconds["link"]
-        seconds["ram"] = (tiers["B"] + tiers["C"]) / (single.cpu + single.link) / _CPU_EFFICIENCY
+        seconds["ram"] = (tiers["B"] + tiers["C"]) / (single.cpu + single.link)
     elif single and cpu_share:
         in_place = cpu_share * tiers["B"]
         del seconds["link"]
@@ -52,8 +55,12 @@ def predict(plan: Plan, rates: Rates, single: Contention | None = None, cpu_shar
         )
     if plan.experts:
         # An expert cannot be fetched before it is chosen, so the paths mostly take turns.
-        seconds["compute"] += len(plan.spec.layers) * _ROUTING_SECONDS * bool(plan.host.gpu)
-        return Estimate({Estimate(seconds).bottleneck: sum(seconds.values())})
+        total = sum(seconds.values())
+        if plan.host.gpu:
+            misses = plan.experts.active * (1 - plan.experts.hit_rates["A"])
+            total = seconds["compute"] + (total - seconds["compute"]) / _BURST_EFFICIENCY
+            total += len(plan.spec.layers) * (_ROUTING_SECONDS + misses * _MISS_SECONDS)
+        return Estimate({Estimate(seconds).bottleneck: total})
     return Estimate(seconds)
 
 
