@@ -10,8 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from ntx.cli.loading import OpenedModel
-from ntx.cli.measure import JsonFlag
-from ntx.cli.options import ModelArgument, with_power_settings, with_runtime_options
+from ntx.cli.options import JsonFlag, ModelArgument, with_power_settings, with_runtime_options
 from ntx.cli.serve import public_name
 from ntx.errors import UsageError
 from ntx.plan.options import RuntimeOptions

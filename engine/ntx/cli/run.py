@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from ntx.cli.loading import OpenedModel
-from ntx.cli.options import ModelArgument, with_runtime_options
+from ntx.cli.options import JsonFlag, ModelArgument, with_runtime_options
 from ntx.cli.sampling import SystemOption, with_answer_settings
 from ntx.decode.request import AnswerSettings, Request
 from ntx.errors import UsageError
@@ -49,9 +49,7 @@ def run(
     ] = None,
     system: SystemOption = None,
     raw: Annotated[bool, typer.Option("--raw", help="Continue the text, without the chat template.")] = False,
-    as_json: Annotated[
-        bool, typer.Option("--json", help="Print the answer and its figures as JSON.")
-    ] = False,
+    as_json: JsonFlag = False,
 ) -> None:
     """Answer a prompt."""
     from ntx.cli.answers import generate_answer
