@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from ntx.figures import format_figure
 from ntx.measure.routing import Routing
 from ntx.sizes import GIB
 
@@ -24,8 +25,9 @@ def table(results: Results) -> str:
             continue
         decode, prefill = (_comparison(result, phase) for phase in _PHASES)
         lines.append(
-            f"| `{name}` | {decode} | {ours['roofline_fraction']:.0%} | {_figure(ours['predicted_tok_s'])} "
-            f"| {prefill} | {(ours['peak_vram'] or 0) / GIB:.2f}, {ours['peak_ram'] / GIB:.2f} "
+            f"| `{name}` | {decode} | {ours['roofline_fraction']:.0%} "
+            f"| {format_figure(ours['predicted_tok_s'])} | {prefill} "
+            f"| {(ours['peak_vram'] or 0) / GIB:.2f}, {ours['peak_ram'] / GIB:.2f} "
             f"| {ours['load_fraction']:.0%} |"
         )
     return "\n".join(lines)
@@ -90,11 +92,7 @@ def _ratio(result: Mapping[str, Any], phase: str) -> float:
 
 
 def _comparison(result: Mapping[str, Any], phase: str) -> str:
-    ours = _figure(result["ntx"][f"{phase}_tok_s"])
+    ours = format_figure(result["ntx"][f"{phase}_tok_s"])
     if f"{phase}_tok_s" not in result.get("llama_cpp", {}):
         return f"{ours} | not run | "
-    return f"{ours} | {_figure(result['llama_cpp'][f'{phase}_tok_s'])} | {_ratio(result, phase):.2f}x"
-
-
-def _figure(value: float) -> str:
-    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+    return f"{ours} | {format_figure(result['llama_cpp'][f'{phase}_tok_s'])} | {_ratio(result, phase):.2f}x"

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from ntx.figures import format_figure
 from ntx.lossy.calibration import Loss, Price
 
 _SAME_SHARE = 0.1  # the share that is streamed moves a little with the context and with free memory
@@ -18,7 +19,8 @@ def describe_loss(loss: Loss) -> str:
 
 def describe_price(price: Price) -> str:
     return (
-        f"perplexity {price.plain_perplexity:.4g} becomes {price.perplexity:.4g}, "
+        f"perplexity {format_figure(price.plain_perplexity, 4)} "
+        f"becomes {format_figure(price.perplexity, 4)}, "
         f"KL divergence {price.kl:.3g}, the same likeliest token {price.top1:.1%} of the time, "
         f"over {price.tokens} tokens"
     )

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import BinaryIO
 
+from ntx.figures import format_figure
 from ntx.files import atomic_write, require_space, write_error
 from ntx.lossy.calibration import Price
 from ntx.measure.divergence import BYTES_PER_LOGPROB, Divergence, Reference
@@ -91,7 +92,7 @@ def plot_trials(trials: Sequence[Trial], path: Path) -> None:
     axes.plot(*zip(*points, strict=True), marker="o")
     for trial, point in zip(ordered, points, strict=True):
         price = trial.price
-        label = f"{len(price.loss.skipped_layers)} skipped, perplexity {price.perplexity:.3g}"
+        label = f"{len(price.loss.skipped_layers)} skipped, perplexity {format_figure(price.perplexity)}"
         axes.annotate(label if price.loss else "plain", point, (6, 4), textcoords="offset points", fontsize=8)
     axes.margins(x=0.05, y=0.1)
     left, right = axes.get_xlim()

@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Iterator, Mapping
 
+from ntx.figures import format_figure
 from ntx.plan.host import Rates
 from ntx.plan.plan import Plan
 from ntx.plan.sharing import Sharing
@@ -70,7 +71,7 @@ def rates_line(rates: Rates) -> str:
 
 def speed_line(plan: Plan, speed: Estimate) -> str:
     lift = advice(plan, speed.bottleneck)
-    return f"{speed.tok_s:.3g} tokens/s, bound by {PATH_NAMES[speed.bottleneck]}. {lift}"
+    return f"{format_figure(speed.tok_s)} tokens/s, bound by {PATH_NAMES[speed.bottleneck]}. {lift}"
 
 
 def plan_fields(plan: Plan) -> dict[str, object]:

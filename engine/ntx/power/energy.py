@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from ntx.figures import format_figure
 from ntx.plan.settings import MAX_PARALLEL, PowerSettings
 from ntx.power.sensors import EnergySensor
 
@@ -76,15 +77,11 @@ class EnergyReport:
         if self.joules_per_token is None:
             return ["Energy: too little work to measure."] if self.joules else [_NOT_MEASURED]
         counted = " and ".join(name for part, name in _PART_NAMES.items() if part in self.joules)
-        lines = [f"Energy: {_figure(self.joules_per_token)} J a token, counting only {counted}"]
+        lines = [f"Energy: {format_figure(self.joules_per_token)} J a token, counting only {counted}"]
         if (cost := self.cost_per_million_tokens) is not None:
-            lines.append(f"Cost: {_figure(cost)} for a million tokens, at {prices.price_kwh:g} a kWh")
+            lines.append(f"Cost: {format_figure(cost)} for a million tokens, at {prices.price_kwh:g} a kWh")
         if prices.api_price is not None:
             streams = self.break_even_streams
             verdict = f"{streams} stream{'s' * (streams != 1)}" if streams else f"over {MAX_PARALLEL} streams"
             lines.append(f"Break-even with {prices.api_price:g} for a million: {verdict}")
         return lines
-
-
-def _figure(value: float) -> str:
-    return f"{value:.3g}" if value < 100 else f"{value:,.0f}"
