@@ -37,6 +37,12 @@ def bar1_covers_vram(host: Host, gpu: PciDevice) -> bool:
 
 def _check_bar1(host: Host, gpu: PciDevice, vram: int | None) -> Finding:
     identifier, detail = f"bar1:{gpu.address}", f"BAR1 is {format_size(gpu.bar1_size)}"
+    if not gpu.bar1_size:
+        return Finding(
+            identifier,
+            Status.INFO,
+            "The kernel shows no BAR1, so p2p stays off. A virtual machine or a container may hide it.",
+        )
     if bar1_covers_vram(host, gpu):
         return Finding(identifier, Status.OK, f"{detail}, which covers all of the VRAM.")
     if vram is None and gpu.bar1_size > _SMALL_BAR1:

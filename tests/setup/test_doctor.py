@@ -62,6 +62,7 @@ def test_this_machine_gets_a_report():
         ),
         ({"bar1": 256 * MIB, "largest": 256 * MIB}, "no BIOS setting helps"),
         ({"bar1": 256 * MIB}, "no BIOS setting helps"),
+        ({"bar1": 0}, "info: The kernel shows no BAR1"),
     ],
 )
 def test_a_vbios_limit_is_told_from_a_bios_setting(host, card, expected):
