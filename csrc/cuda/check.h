@@ -12,7 +12,7 @@ inline void check(cudaError_t status, const char* action) {
   if (status == cudaSuccess) return;
   cudaGetLastError();  // or a later, unrelated call would report it again
   const char* remedy = status == cudaErrorMemoryAllocation
-                           ? " Another program may have taken the memory; lower --vram or --ram."
+                           ? " Another program may have taken the memory. Stop it, or lower --vram or --ram."
                            : "";
   throw Error(std::string("CUDA could not ") + action + ": " + cudaGetErrorString(status) + "." + remedy);
 }
