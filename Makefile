@@ -40,6 +40,7 @@ test-gpu: $(BUILT)-tests
 		compute-sanitizer --tool $$tool --error-exitcode 1 $(PYTEST) -m gpu -k "not long_context" \
 			tests/engine/test_kernels.py tests/engine/test_passes.py tests/engine/test_tiers.py || exit; \
 	done
+	compute-sanitizer --tool memcheck --error-exitcode 1 $(PYTEST) -m gpu tests/engine/test_mixtures.py
 
 test-full: $(BUILT)-tests sanitize fuzz
 	$(PYTEST)
