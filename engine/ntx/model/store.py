@@ -48,10 +48,11 @@ def resolve_model(name: str) -> Path:
 
 
 def open_model(name: str) -> GgufFile:
-    """Refuses a file that no command could get an answer from."""
+    """Refuses a file with parts that ntx does not know."""
     gguf = GgufFile.open(resolve_model(name))
     describe(gguf)
-    tokenizer_kind(gguf.metadata)
+    if gguf.metadata.text("tokenizer.ggml.model", "none") != "none":  # weights alone can still be measured
+        tokenizer_kind(gguf.metadata)
     return gguf
 
 
