@@ -142,6 +142,7 @@ def poison(folder):
         (lambda folder: edit_json(folder / "config.json", num_hidden_layers=2), "model.layers.2"),
         (lambda folder: edit_json(folder / "config.json", num_hidden_layers=4), "layers.3.* is missing"),
         (lambda folder: edit_json(folder / "config.json", rms_norm_eps=1e300), "rms_norm_eps"),
+        (lambda folder: edit_json(folder / "config.json", rope_parameters={"rope_theta": 5e-324}), "theta"),
         (lambda folder: (folder / "config.json").write_text("{"), "not JSON"),
         (lambda folder: (folder / "config.json").rename(folder / "adapter_config.json"), "LoRA"),
         (lambda folder: edit_json(folder / "tokenizer.json", normalizer={"type": "NFKC"}), "pre-tokenizer"),

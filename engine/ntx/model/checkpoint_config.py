@@ -144,6 +144,8 @@ def _translate_rope(
     outside = {key: config.get(key) for key in ("rope_theta", "partial_rotary_factor")}
     rope = _settings(config.path, outside | stated)
     base = rope.positive("rope_theta", 10000.0)
+    if base <= 1:
+        raise damaged(config.path, f"rope_theta is {base}, where more than 1 is needed")
     keys: Keys = {"freq_base": base}
     kind = rope.text("rope_type", rope.text("type", "default"))
     variant = rope.keys() & {"mscale", "mscale_all_dim"} or (

@@ -87,7 +87,7 @@ def _byte_level(folder: Path, definition: Json) -> _Vocabulary:
         elif step["type"] == "Digits" and step["individual_digits"]:
             patterns.append(DIGIT_PATTERN)
         elif step["type"] == "ByteLevel" and not step["add_prefix_space"]:
-            patterns += [GPT2_PATTERN] * step.get("use_regex", True)
+            patterns += [GPT2_PATTERN] if step.get("use_regex", True) else []
         else:
             patterns.append(step["type"])
     normalizers = [step["type"] for step in _steps(definition.get("normalizer"))]
