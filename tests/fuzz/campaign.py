@@ -6,11 +6,14 @@ from pathlib import Path
 
 import atheris
 
+import ntx  # noqa: F401 (while an editable install's finder still comes first)
 from tests.fuzz.mutation import mutate
 from tests.fuzz.targets import load_target
 
 
 def main(name, scratch, *arguments):
+    # Atheris sees no coverage through an editable install's loader. Python's own finders are the classes.
+    sys.meta_path.sort(key=lambda finder: not isinstance(finder, type))
     with atheris.instrument_imports(include=["ntx"]):
         target = load_target(name, Path(scratch))
     if Path(corpus := arguments[-1]).is_dir():

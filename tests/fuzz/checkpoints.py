@@ -23,6 +23,7 @@ _CONFIG = {
 }
 _LLAMA3_ROPE = {"rope_type": "llama3", "factor": 8, "low_freq_factor": 1, "high_freq_factor": 4}
 _YARN_ROPE = {"type": "yarn", "factor": 4, "beta_fast": 32, "attention_factor": 1.1}
+_BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "use_regex": True}
 _BYTE_PAIRS = {
     "config": _CONFIG | {"rope_scaling": _LLAMA3_ROPE},
     "model.safetensors.index": {"weight_map": {"lm_head.weight": "weights.safetensors"}},
@@ -30,7 +31,7 @@ _BYTE_PAIRS = {
     "tokenizer": {
         "added_tokens": [{"id": 3, "content": "<|eot_id|>", "special": True}],
         "normalizer": {"type": "NFC"},
-        "pre_tokenizer": {"type": "Sequence", "steps": [{"type": "ByteLevel", "add_prefix_space": False}]},
+        "pre_tokenizer": {"type": "Sequence", "steps": [_BYTE_LEVEL]},
         "post_processor": {"type": "TemplateProcessing", "single": [{"SpecialToken": {}}]},
         "model": {"vocab": {"a": 0, "b": 1, "ab": 2}, "merges": [["a", "b"]]},
     },

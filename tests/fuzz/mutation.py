@@ -20,6 +20,17 @@ def mutate(target, data, dice, mutate_bytes):
     return mutate_bytes(data)
 
 
+def odd_variants(data):
+    """A JSON document with each odd value in each place. Chance takes minutes to get round to some."""
+    root = [json.loads(data)]
+    for holder, key in list(_places(root)):
+        kept = holder[key]
+        for value in _ODD_VALUES:
+            holder[key] = value
+            yield json.dumps(root[0]).encode()
+        holder[key] = kept
+
+
 def _mutate_json(document, donor, dice):
     """Drops one value, or replaces or joins it with an odd one or a part of `donor`."""
     root = [document]
