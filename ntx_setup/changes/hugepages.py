@@ -74,12 +74,13 @@ def apply(
                 f"{format_size(memory.total)}. Ask for at most {most * page_bytes // MIB}M."
             )
 
-    for size, old in replaced.items():
-        undo(changes, size, old)
-        changes.forget(f"hugepages {size}")
     pages = record["pages"]
     arguments = [f"hugepagesz={PAGE_NAMES[page_bytes]}", f"hugepages={pages}"]
     booted_with_them = kernel_arguments.request(changes, "hugepages", arguments)
+    # Only now, or a refused edit would have cost the pool that is in use.
+    for size, old in replaced.items():
+        undo(changes, size, old)
+        changes.forget(f"hugepages {size}")
     is_new = changes.recall(key).get("pages") != pages
     changes.record(key, record)
     # A pool that came out short is not asked for again: only a reboot cures fragmentation.

@@ -90,6 +90,15 @@ def test_a_change_of_page_size_frees_the_old_pool(host):
     assert [host.number(pool_size_file(size)) for size in (2 * MIB, GIB)] == [0, 8]
 
 
+def test_a_refused_change_of_page_size_keeps_the_old_pool(host):
+    host.step("hugepages", amount="2G", page_size="1G")
+    host.put({"/etc/default/grub": 'GRUB_CMDLINE_LINUX="hugepagesz=4M hugepages=2 hugepages=2"\n'})
+    files = host.files()
+    with pytest.raises(SetupError, match="does not clearly belong"):
+        host.step("hugepages", amount="128M")
+    assert (host.files(), host.number(pool_size_file(GIB))) == (files, 2)
+
+
 def test_the_service_is_unprivileged_and_is_removed_with_its_user(host):
     original = host.files()
     host.step("engine", model=MODEL, port=9000)
