@@ -1,5 +1,6 @@
 """Plans for mixtures that are only described."""
 
+import json
 from dataclasses import replace
 
 import pytest
@@ -7,10 +8,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ntx.errors import BudgetError
+from ntx.model.gguf_file import GgufFile
 from ntx.model.spec import TensorInfo
 from ntx.plan.experts import ExpertUsage
+from ntx.runtime.usage_file import UsageFile
 from ntx.sizes import GIB
 from tests.plan.test_planner import described, host, plan_for, sizes
+from tests.support.small_gguf import write_small_gguf
 
 
 def mixture(layers=48, ffn=768, experts=128, active=8):
@@ -80,3 +84,12 @@ def test_known_usage_raises_the_expected_hits():
     half_used = replace(experts, usage=ExpertUsage(100, [0.125, 0] * (48 * 64)))
     assert half_used.hit_rates["A"] == pytest.approx(2 * experts.hit_rates["A"])
     assert half_used.hit_rates["C"] == 0 < experts.hit_rates["C"]
+
+
+@pytest.mark.parametrize("shares", [[0, 0], [5e-324, 0], [0.5], [2, 0]])
+def test_stored_usage_that_no_run_could_give_is_dropped(tmp_path, capsys, shares):
+    stored = UsageFile(GgufFile.open(write_small_gguf(tmp_path / "model.gguf")), 2)
+    stored.path = tmp_path / "usage.json"
+    stored.path.write_text(json.dumps({"version": 1, "rows": 10, "shares": shares}))
+    assert stored.load() is None
+    assert "learnt again" in capsys.readouterr().err

@@ -11,6 +11,7 @@ from ntx.plan.experts import ExpertUsage
 from ntx.records import DamagedRecordError, load_record, save_record
 
 USAGE_VERSION = 1
+_DIGITS = 6
 
 
 class UsageFile:
@@ -33,7 +34,7 @@ class UsageFile:
     def save(self, usage: ExpertUsage) -> None:
         if not self._writable:
             return
-        shares = [round(share, 6) for share in usage.shares]
+        shares = [round(share, _DIGITS) for share in usage.shares]
         try:
             save_record(self.path, USAGE_VERSION, {"rows": usage.rows, "shares": shares})
         except NtxError as error:
@@ -45,7 +46,7 @@ class UsageFile:
             len(usage.shares) == self._expert_count
             and 0 <= usage.rows < 1 << 62
             and all(0 <= share <= 1 for share in usage.shares)
-            and any(usage.shares)
+            and round(max(usage.shares), _DIGITS) > 0
         ):
             raise ValueError
         return usage
