@@ -1,24 +1,32 @@
 #!/bin/sh
-# Runs the engine's CPU tests on a build with sanitizers: `address,undefined` or `thread`.
+# Runs the CPU tests of the native code on a build with sanitizers: `address,undefined` or `thread`.
+# Further arguments go to pytest, in place of the usual choice of tests.
 set -eu
 sanitizers=$1
-build=build/sanitize-${sanitizers%%,*}
-site=$build/site
+shift
+build=$PWD/build/sanitize-${sanitizers%%,*}
+
+# An environment of its own, so that the programs which the tests start load this build too.
+python -m venv --without-pip "$build/venv"
+packages='import sysconfig; print(sysconfig.get_path("purelib"))'
+site=$("$build/venv/bin/python" -c "$packages")
+python -c "$packages" >"$site/test-tools.pth"
 
 cmake -S . -B "$build" -G Ninja -DCMAKE_BUILD_TYPE=RelWithDebInfo -DNTX_CUDA=OFF -DNTX_SANITIZE="$sanitizers" \
     -DPython_EXECUTABLE="$(command -v python)" -Dpybind11_DIR="$(python -m pybind11 --cmakedir)"
 cmake --build "$build"
-mkdir -p "$site"
-cp -r engine/ntx "$site"
-cmake --install "$build" --prefix "$site"
+rm -rf "$site/ntx" "$site/ntx_setup"
+cp -r engine/ntx ntx_setup "$site"
+cmake --install "$build" --prefix "$site" >/dev/null
 
 case $sanitizers in
 thread) runtime=libtsan.so ;;
 *) runtime=libasan.so ;;
 esac
-# Python is not built with the runtime, and leaks by design. -S keeps an editable install's hook out of the way.
-PYTHONPATH="$site:$(python -c 'import sysconfig; print(sysconfig.get_path("purelib"))')" \
-    LD_PRELOAD="$(c++ -print-file-name=$runtime) $(c++ -print-file-name=libstdc++.so)" \
-    ASAN_OPTIONS=detect_leaks=0 TSAN_OPTIONS=halt_on_error=1 OPENBLAS_NUM_THREADS=1 \
-    setarch -R python -S -m pytest -q -s -m "not gpu" -k "not emulated and not gpu_refuses and not transformers and not window" \
-    tests/engine/test_kernels.py tests/engine/test_passes.py tests/engine/test_tiers.py tests/engine/test_mixtures.py
+# The runtime's own memory would break the tests of budgets.
+[ $# -gt 0 ] || set -- -k "not emulated" --ignore tests/engine/test_budgets.py \
+    tests/engine tests/nvme tests/model/test_encode.py tests/cli/test_model_files.py tests/serve/test_traffic.py
+# Python is not built with the runtime, and leaks by design. A report ends the process, so stderr is left to it.
+LD_PRELOAD="$(c++ -print-file-name=$runtime) $(c++ -print-file-name=libstdc++.so)" \
+    ASAN_OPTIONS=detect_leaks=0 TSAN_OPTIONS=halt_on_error=1 OPENBLAS_NUM_THREADS=1 OMP_NUM_THREADS=1 \
+    setarch -R "$build/venv/bin/python" -m pytest --capture=sys -m "not gpu and not full" "$@"
