@@ -1,9 +1,15 @@
+import shutil
 import socket
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
 
 import pytest
 
-from ntx import __version__
+from ntx import __version__, _native, cli
 from tests.cli.process import assert_refused, environment, ntx
+from tests.support.small_gguf import write_small_gguf
 
 
 def test_version():
@@ -37,6 +43,17 @@ def test_serve_says_where_it_looked_for_a_config(tmp_path):
     assert_refused(ntx("serve", env=environment(NTX_CONFIG=str(path))), 2, str(path), "--write-config")
     path.write_text("version = 1")
     assert_refused(ntx("serve", env=environment(NTX_CONFIG=str(path))), 2, "names no model")
+
+
+def test_a_wheel_on_a_machine_without_its_library(tmp_path):
+    linked = Path(_native.__file__).read_bytes()
+    package = shutil.copytree(Path(cli.__file__).parents[1], tmp_path / "ntx")
+    (package / Path(_native.__file__).name).write_bytes(linked.replace(b"libstdc++.so", b"libabsent.so"))
+    # -S, or an editable install would supply the sound module.
+    command = [sys.executable, "-S", "-m", "ntx", "plan", write_small_gguf(tmp_path / "model.gguf")]
+    env = environment(PYTHONPATH=f"{tmp_path}:{sysconfig.get_path('purelib')}")
+    result = subprocess.run(command, env=env, capture_output=True, text=True)
+    assert_refused(result, 1, "libabsent.so.6 is missing")
 
 
 def test_a_full_disk_behind_stdout():

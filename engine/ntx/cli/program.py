@@ -47,6 +47,9 @@ def _explain(error: BaseException) -> tuple[int, str] | None:
     if isinstance(error, OSError):
         cause = error.strerror or str(error)
         return 1, f"{error.filename}: {cause}." if error.filename else f"{cause}."
+    if isinstance(error, ImportError) and "cannot open shared object" in str(error):
+        library = str(error).partition(":")[0]
+        return 1, f"The library {library} is missing. Install its package, or build ntx on this machine."
     # A library that is interrupted while it is imported may report that as an error of its own.
     reason: BaseException | None = error
     while reason and not isinstance(reason, KeyboardInterrupt):
