@@ -31,7 +31,10 @@ def put_unit(changes: Changes, unit: str, text: str, wanted_by: str = "multi-use
 def undo_unit(changes: Changes, unit: str, record: Record) -> None:
     if changes.system.exists(f"{FOLDER}/{unit}"):
         changes.run(f"stop and disable {unit}", "systemctl", "disable", "--now", "--no-reload", unit)
-    elif changes.system.exists(record["link"]):
+        if changes.dry_run:
+            return
+    # systemctl leaves the link of a unit that is masked, as ours are in a boot that recovers the machine.
+    if changes.system.exists(record["link"]):
         changes.act(f"disable {unit}", lambda: changes.system.remove(record["link"]))
 
 

@@ -187,8 +187,9 @@ class FakeHost(System):
         if verb == "enable":
             target = self.value(f"/etc/systemd/system/{unit}").rpartition("WantedBy=")[2]
             self.symlink(f"/etc/systemd/system/{target}.wants/{unit}", f"/etc/systemd/system/{unit}")
-        for link in self.glob(f"/etc/systemd/system/*.wants/{unit}") if verb == "disable" else []:
-            self.remove(link)
+        if verb == "disable" and f"systemd.mask={unit}" not in self.value("/proc/cmdline"):
+            for link in self.glob(f"/etc/systemd/system/*.wants/{unit}"):
+                self.remove(link)
         if verb == "start":
             self.active.add(unit)
         if verb in ("stop", "disable"):

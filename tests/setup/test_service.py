@@ -110,6 +110,14 @@ def test_the_service_is_unprivileged_and_is_removed_with_its_user(host):
     assert host.exists(MODEL)
 
 
+def test_a_revert_in_a_boot_that_masks_the_service_leaves_no_link(host):
+    host.step("engine", model=MODEL)
+    assert host.glob("/etc/systemd/system/*.wants/ntx*")
+    host.put({"/proc/cmdline": "quiet systemd.mask=ntx.service\n"})
+    host.step("revert")
+    assert not host.glob("/etc/systemd/system/*.wants/ntx*")
+
+
 def test_p2p_is_the_stated_reason_for_root(host):
     assert "BAR1" in host.step("engine", model=MODEL, plan_options={"source": "p2p"}).notes[0]
     assert "User=root\n" in host.read(UNIT)
