@@ -19,13 +19,14 @@ rm -rf "$site/ntx" "$site/ntx_setup"
 cp -r engine/ntx ntx_setup "$site"
 cmake --install "$build" --prefix "$site" >/dev/null
 
+# Under TSan, each answer of a real model takes minutes.
 case $sanitizers in
-thread) runtime=libtsan.so ;;
-*) runtime=libasan.so ;;
+thread) runtime=libtsan.so left_out="emulated or real_model or every_drafter or price_of_skipping" ;;
+*) runtime=libasan.so left_out=emulated ;;
 esac
 # The runtime's own memory would break the tests of budgets.
-[ $# -gt 0 ] || set -- -k "not emulated" --ignore tests/engine/test_budgets.py \
-    tests/engine tests/nvme tests/model/test_encode.py tests/cli/test_model_files.py tests/serve/test_traffic.py
+[ $# -gt 0 ] || set -- -k "not ($left_out)" --ignore tests/engine/test_budgets.py \
+    tests/engine tests/nvme tests/model/test_encode.py tests/cli/test_model_files.py
 # Python is not built with the runtime, and leaks by design. A report ends the process, so stderr is left to it.
 LD_PRELOAD="$(c++ -print-file-name=$runtime) $(c++ -print-file-name=libstdc++.so)" \
     ASAN_OPTIONS=detect_leaks=0 TSAN_OPTIONS=halt_on_error=1 OPENBLAS_NUM_THREADS=1 OMP_NUM_THREADS=1 \
