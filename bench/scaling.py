@@ -28,6 +28,7 @@ from ntx.sizes import MIB
 
 Work = Callable[[], object]
 _CONTEXT = 10_000_000  # so that no prompt is refused for its length
+_REPEATS = 3  # the fastest counts
 _HELLO = {"role": "user", "content": "Hello there."}
 
 
@@ -113,7 +114,8 @@ def main() -> None:
     # A process for each, or it would reuse the memory that the one before has freed.
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
         for name, (size, _) in CASES.items():
-            small, large = pool.map(partial(_measure, model, name), (size // 10, size))
+            runs = list(pool.map(partial(_measure, model, name), (size // 10, size) * _REPEATS))
+            small, large = min(runs[::2]), min(runs[1::2])
             figures = (
                 f"{large[0]:.2f} | {large[0] / small[0]:.1f}x | {large[1] / MIB:.0f} | {small[1] / MIB:.0f}"
             )
