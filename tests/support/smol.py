@@ -28,10 +28,13 @@ def hub_checkpoint(repository):
     cached = [huggingface_hub.try_to_load_from_cache(repository, name) for name in files]
     if all(isinstance(path, str) for path in cached):
         return Path(cached[0]).parent
+    # File by file: a snapshot starts from a listing, which a mirror may lack for files that it has.
     try:
-        return Path(huggingface_hub.snapshot_download(repository, allow_patterns=files))
+        paths = [Path(huggingface_hub.hf_hub_download(repository, name)) for name in files]
     except OSError as error:
         pytest.skip(f"{repository} is not cached and cannot be downloaded: {error}")
+    assert len({path.parent for path in paths}) == 1, f"{repository} changed during the download"
+    return paths[0].parent
 
 
 def smol_converted(quant, size="135M"):
