@@ -87,6 +87,14 @@ def test_calibration_and_the_price_of_skipping_match_transformers(smol_dir, smol
     )
 
 
+def test_speed_is_compared_only_where_something_is_left_out(smol_gguf):
+    path = smol_gguf("q8_0")
+    threshold = sorted(json.loads(ntx("calibrate", path, *TEXT, "--json").stdout)["similarities"])[-2]
+    nothing, one = ntx("eval", path, *TEXT, "--sweep", f"1,{threshold}").stdout.splitlines()
+    assert nothing.startswith("With nothing left out") and "speed" not in nothing
+    assert one.startswith("With 1 layer skipped") and one.endswith("x the decode speed.")
+
+
 def test_skipped_layers_take_no_memory_and_are_never_read(model, tmp_path):
     path = shutil.copy(model.path, tmp_path)
     gguf = GgufFile.open(path)

@@ -93,10 +93,10 @@ def _price(
         if trial.price.loss:
             calibration.save_price(trial.price)
         if len(trials) > 1 and not as_json:
-            speed = f"{trial.decode_tok_s / trials[0].decode_tok_s:.2f}x the decode speed"
-            print(
-                f"With {describe_loss(trial.price.loss)}: {describe_price(trial.price)}; {speed}.", flush=True
-            )
+            line = f"With {describe_loss(trial.price.loss)}: {describe_price(trial.price)}"
+            if trial.price.loss:  # or else the ratio is only noise
+                line += f"; {trial.decode_tok_s / trials[0].decode_tok_s:.2f}x the decode speed"
+            print(f"{line}.", flush=True)
     if as_json:
         figures = [_trial_fields(trial) for trial in trials]
         print(
