@@ -91,7 +91,7 @@ def check_the_hand_off(guest, from_the_file, mode):
     assert mode in report["stages"][0]["detail"]
     assert "50 °C" in report["stages"][0]["detail"]  # QEMU's constant
 
-    assert "Predicted: " in guest.sh(f"ntx-setup config {MODEL} {HARDWARE}")
+    assert "Predicted before drafting: " in guest.sh(f"ntx-setup config {MODEL} {HARDWARE}")
     guest.sh("HOME=/root setsid ntx serve > serve.log 2>&1 < /dev/null & echo $! > serve.pid")
     wait_for(guest, "grep -q -e ^Serving -e ^ntx:.[A-Z/] serve.log")
     log = guest.sh("cat serve.log")
@@ -195,7 +195,7 @@ def test_provisioning_ends_with_a_service_that_reads_the_drives(guest, from_the_
         "ntx_vfio_drives": ["FIRST", "SECOND"],
         "ntx_hugepages_amount": "keep",
         "ntx_iommu_mode": "keep",
-        "ntx_plan_options": {"device": "cpu", "threads": 1, "ctx": 64, "ram": "160M", "source": "vfio"},
+        "ntx_plan_options": {"device": "cpu", "threads": 1, "ctx": 64, "ram": "184M", "source": "vfio"},
     }
     guest.sh("ntx-setup remove-model model; rm /etc/ntx/config.toml* /var/cache/ntx/verified.json")
     run = guest.playbook("provision.yml", **settings)
