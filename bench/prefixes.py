@@ -1,31 +1,41 @@
 """How fast a prefix comes back from the drive after a restart. Run it with `python -m bench.prefixes`.
 
-The cache goes beside the model, so that the probe of the drive and the restore read the same one.
-A CPU's KV cache is ordinary memory, which the system supplies at its first use, so each load restores twice.
+Each step adds to the one before: the drive's rate on one large file, plain reads of the cache's files, those
+with their checksums, and a whole restore. A CPU's KV cache is ordinary memory, which the system supplies at
+its first use, so only the first restore goes into fresh memory.
 """
 
 import argparse
 import json
+import mmap
+import os
 import random
+import shutil
 import statistics
 import sys
 import tempfile
 import time
+from collections import defaultdict
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
+from ntx import _native
 from ntx.decode.pages import PageTable
 from ntx.decode.state.cache import StateCache
 from ntx.errors import NtxError
 from ntx.gguf.file import GgufFile
+from ntx.plan.fitting import PREFIX_BUFFER_BYTES, PREFIX_BUFFERS
 from ntx.plan.options import DEVICES, RuntimeOptions
 from ntx.plan.sharing import Sharing
-from ntx.runtime.rates import measure_drive
+from ntx.runtime.prefix_files import BLOCK, THREADS, Piece, PrefixFiles
 from ntx.runtime.runner import Runner
 from ntx.runtime.setup import prepare
-from ntx.sizes import GIB
+from ntx.sizes import GIB, MIB
 
-_PROBE_SECONDS = 1.0
+_PROBE_SECONDS = 0.4
+_PROBE_PATTERNS = ((64, MIB), (8, 8 * MIB))  # requests in flight, and their size
 
 
 def store(runner: Runner, tokens: list[int]) -> None:
@@ -40,17 +50,57 @@ def store(runner: Runner, tokens: list[int]) -> None:
     cache.release(table, tokens)
 
 
-def restore(runner: Runner, tokens: list[int]) -> dict[str, float]:
+def join(paths: Sequence[Path], large: Path) -> None:
+    """Copies the files into one, and leaves none of them in the page cache."""
+    with large.open("wb") as joined:
+        for path in paths:
+            with path.open("rb") as part:
+                shutil.copyfileobj(part, joined, PREFIX_BUFFER_BYTES)
+    for path in (*paths, large):
+        with path.open("rb") as file:
+            os.fsync(file)
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def drive_rate(large: Path) -> float:
+    return max(_native.drive_rate(os.fsencode(large), *each, _PROBE_SECONDS) for each in _PROBE_PATTERNS)
+
+
+def plain_rate(paths: Sequence[Path]) -> float:
+    def read(share: Sequence[Path], buffer: mmap.mmap) -> int:
+        total = 0
+        for path in share:
+            descriptor = os.open(path, os.O_RDONLY | os.O_DIRECT)
+            total += os.readv(descriptor, [buffer])
+            os.close(descriptor)
+        return total
+
+    room, flags = max(path.stat().st_size for path in paths), mmap.MAP_PRIVATE | mmap.MAP_POPULATE
+    buffers = [mmap.mmap(-1, room, flags) for _ in range(THREADS)]
+    with ThreadPoolExecutor(THREADS) as pool:
+        started = time.perf_counter()
+        total = sum(pool.map(read, (paths[first::THREADS] for first in range(THREADS)), buffers))
+        return total / (time.perf_counter() - started)
+
+
+def checked_rate(runner: Runner, paths: Sequence[Path]) -> float:
+    memory = memoryview(_native.Staging(runner.setup.device.native, PREFIX_BUFFERS * PREFIX_BUFFER_BYTES))
+    memory[:] = bytes(len(memory))
+    files = PrefixFiles(paths[0].parent, sys.maxsize, memory, PREFIX_BUFFER_BYTES)
+    pieces = [Piece(bytes.fromhex(path.stem), path.stat().st_size - BLOCK) for path in paths]
+    started = time.perf_counter()
+    total = sum(map(len, files.read(pieces)))
+    seconds = time.perf_counter() - started
+    files.close()
+    return total / seconds
+
+
+def restore_rate(runner: Runner, tokens: list[int]) -> float:
     cache, table = StateCache.of(runner), PageTable()
     assert runner.archive
-    earlier = runner.archive.restored_bytes
-    before = measure_drive(runner.setup, _PROBE_SECONDS)
-    started = time.perf_counter()
+    earlier, started = runner.archive.restored_bytes, time.perf_counter()
     cache.claim(table, tokens)
-    seconds = time.perf_counter() - started
-    drive = (before + measure_drive(runner.setup, _PROBE_SECONDS)) / 2
-    rate = (runner.archive.restored_bytes - earlier) / seconds
-    return {"tokens": table.filled, "seconds": seconds, "rate": rate, "drive": drive, "share": rate / drive}
+    return (runner.archive.restored_bytes - earlier) / (time.perf_counter() - started)
 
 
 def main() -> None:
@@ -59,22 +109,33 @@ def main() -> None:
     parser.add_argument("--depth", type=int, default=30000, metavar="N")
     parser.add_argument("--rounds", type=int, default=5, metavar="N")
     parser.add_argument("--device", choices=DEVICES, default="auto")
+    parser.add_argument("--folder", type=Path, help="on the drive to time (default: the model's)")
     arguments = parser.parse_args()
     gguf = GgufFile.open(arguments.model)
     options = RuntimeOptions(arguments.device, ctx=arguments.depth + 1, prefix_cache=1024 * GIB)
-    with tempfile.TemporaryDirectory(dir=arguments.model.parent) as folder:
-        setup = prepare(gguf, replace(options, prefix_cache_dir=Path(folder)), sequences=1)
+    rates: defaultdict[str, list[float]] = defaultdict(list)
+    with tempfile.TemporaryDirectory(dir=arguments.folder or arguments.model.parent) as name:
+        folder, large = Path(name, "cache"), Path(name, "large")
+        setup = prepare(gguf, replace(options, prefix_cache_dir=folder), sequences=1)
         tokens = random.Random(0).choices(range(setup.plan.network.vocab_size), k=arguments.depth)
         with Runner(setup, Sharing({}), keeps_prefixes=True) as runner:
             store(runner, tokens)
-        rounds: dict[str, list[dict[str, float]]] = {"fresh memory": [], "used memory": []}
-        for _ in range(arguments.rounds):
-            with Runner(setup, Sharing({}), keeps_prefixes=True) as runner:
-                for results in rounds.values():
-                    results.append(restore(runner, tokens))
-    for kind, results in rounds.items():
-        medians = {name: statistics.median(each[name] for each in results) for name in results[0]}
-        print(json.dumps({"into": kind, **medians}))
+        paths = sorted(folder.iterdir(), key=lambda path: path.stat().st_mtime_ns, reverse=True)
+        join(paths, large)
+        print(json.dumps({"device": setup.plan.device, "files": len(paths), "bytes": large.stat().st_size}))
+        with Runner(setup, Sharing({}), keeps_prefixes=True) as runner:
+            rates["drive"].append(drive_rate(large))
+            rates["first restore"].append(restore_rate(runner, tokens))
+            for _ in range(arguments.rounds):
+                rates["plain reads"].append(plain_rate(paths))
+                rates["checked reads"].append(checked_rate(runner, paths))
+                rates["later restores"].append(restore_rate(runner, tokens))
+                rates["drive"].append(drive_rate(large))
+    for step, each in rates.items():
+        share = statistics.median(each) / statistics.median(rates["drive"])
+        print(
+            json.dumps({"step": step, "share": round(share, 2), "GB/s": [round(at / 1e9, 2) for at in each]})
+        )
 
 
 if __name__ == "__main__":

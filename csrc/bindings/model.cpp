@@ -103,6 +103,16 @@ void copy_place(Model& model, int store, int index, size_t offset, const py::buf
   (model.*Copy)({store, index}, offset, std::span(static_cast<uint8_t*>(bytes.ptr), size_t(bytes.size)));
 }
 
+py::list blocks_in_ram(Model& model, const std::vector<std::tuple<int, int, size_t, size_t>>& wanted) {
+  std::vector<StatePiece> pieces;
+  for (const auto& [store, index, offset, bytes] : wanted) pieces.push_back({{store, index}, offset, bytes});
+  py::list views;
+  for (const std::span blocks : model.blocks_in_ram(pieces)) {
+    views.append(py::memoryview::from_memory(blocks.data(), py::ssize_t(blocks.size())));
+  }
+  return views;
+}
+
 const Mixture& mixture_of(const Model& model) {
   require(model.mixture() != nullptr, "the model is dense");
   return *model.mixture();
@@ -163,12 +173,7 @@ void bind_model(py::module_& module) {
       .def("bytes_in", &Model::bytes_in)
       .def("save", &copy_place<&Model::save>)
       .def("restore", &copy_place<&Model::restore>)
-      .def("blocks_in_ram",
-           [](Model& model, int store, int index, size_t offset, size_t bytes) -> py::object {
-             const std::span blocks = model.blocks_in_ram({store, index}, offset, bytes);
-             if (blocks.empty()) return py::none();
-             return py::memoryview::from_memory(blocks.data(), py::ssize_t(blocks.size()));
-           })
+      .def("blocks_in_ram", &blocks_in_ram)
       .def("stand_for",
            [](Model& model, int store, int index, int length, const std::vector<int>& tokens) {
              model.stand_for({store, index}, length, tokens);

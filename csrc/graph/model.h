@@ -31,6 +31,11 @@ struct StatePlace {
   int index;
 };
 
+struct StatePiece {
+  StatePlace place;
+  size_t offset, bytes;
+};
+
 // A loaded model and its forward pass, for any back end. One thread at a time may call it.
 class Model {
  public:
@@ -65,8 +70,8 @@ class Model {
   size_t bytes_in(int store) { return bytes_at({store, 0}).size(); }
   void save(StatePlace place, size_t offset, std::span<uint8_t> to);
   void restore(StatePlace place, size_t offset, std::span<const uint8_t> from);
-  // The same bytes for a drive to fill, until the next pass. Empty unless they are whole blocks of RAM.
-  std::span<uint8_t> blocks_in_ram(StatePlace place, size_t offset, size_t bytes);
+  // The same bytes for a drive to fill, until the next pass. Each is empty unless it is whole blocks of RAM.
+  std::vector<std::span<uint8_t>> blocks_in_ram(std::span<const StatePiece> pieces);
   // Once all its bytes are restored: the prefix's length, and the tokens of its last page.
   void stand_for(StatePlace place, int length, std::span<const int> tokens);
   // What the last indexer chose for a row of the last pass: see BlockChoice.
@@ -79,6 +84,7 @@ class Model {
  private:
   std::span<uint8_t> bytes_at(StatePlace place);
   uint8_t* address_within(StatePlace place, size_t offset, size_t bytes);
+  bool is_in_ram(StatePlace place);
   void copy_now(StatePlace place, uint8_t* to, const uint8_t* from, size_t bytes);
   int loans_for(const Pass& pass);
   void select_program(float cpu_share, int loans);

@@ -17,9 +17,13 @@ uint8_t* Model::address_within(StatePlace place, size_t offset, size_t bytes) {
   return whole.data() + offset;
 }
 
+bool Model::is_in_ram(StatePlace place) {
+  return device_->is_host() || (place.store == StatePlace::kPages && !state_.pages().on_device(place.index));
+}
+
 void Model::copy_now(StatePlace place, uint8_t* to, const uint8_t* from, size_t bytes) {
   // A frame in RAM may span two registrations, which a queue cannot copy.
-  const bool in_ram = place.store == StatePlace::kPages && !state_.pages().on_device(place.index);
+  const bool in_ram = is_in_ram(place);
   if (!in_ram) executor_->queue().copy(to, from, bytes);
   executor_->queue().synchronize();
   if (in_ram) std::memcpy(to, from, bytes);
@@ -33,13 +37,15 @@ void Model::restore(StatePlace place, size_t offset, std::span<const uint8_t> fr
   copy_now(place, address_within(place, offset, from.size()), from.data(), from.size());
 }
 
-std::span<uint8_t> Model::blocks_in_ram(StatePlace place, size_t offset, size_t bytes) {
-  uint8_t* address = address_within(place, offset, bytes);
-  const bool in_ram =
-      device_->is_host() || (place.store == StatePlace::kPages && !state_.pages().on_device(place.index));
-  if (!in_ram || (reinterpret_cast<uintptr_t>(address) | bytes) % kBlock != 0) return {};
+std::vector<std::span<uint8_t>> Model::blocks_in_ram(std::span<const StatePiece> pieces) {
+  std::vector<std::span<uint8_t>> blocks;
+  for (const auto& [place, offset, bytes] : pieces) {
+    uint8_t* address = address_within(place, offset, bytes);
+    const bool is_aligned = (reinterpret_cast<uintptr_t>(address) | bytes) % kBlock == 0;
+    blocks.emplace_back(address, is_aligned && is_in_ram(place) ? bytes : 0);
+  }
   executor_->queue().synchronize();
-  return {address, bytes};
+  return blocks;
 }
 
 void Model::stand_for(StatePlace place, int length, std::span<const int> tokens) {

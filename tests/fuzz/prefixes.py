@@ -7,7 +7,7 @@ import struct
 from xxhash import xxh3_128_digest
 
 from ntx.errors import NtxError
-from ntx.runtime.prefix_files import BLOCK, KEY_BYTES, PrefixFiles
+from ntx.runtime.prefix_files import BLOCK, KEY_BYTES, Piece, PrefixFiles
 from tests.fuzz.targets import Target
 
 _SIZES = (100, BLOCK - 44, BLOCK)  # the second fills its block
@@ -37,9 +37,9 @@ def _change(kind, path, other, at, byte):
 
 
 def prefixes(folder):
-    buffers = [memoryview(mmap.mmap(-1, 2 * BLOCK)) for _ in range(2)]
+    memory = memoryview(mmap.mmap(-1, 4 * BLOCK))
     home = memoryview(mmap.mmap(-1, BLOCK))
-    files = PrefixFiles(folder, 1 << 20, buffers)
+    files = PrefixFiles(folder, 1 << 20, memory, BLOCK)
     for key, piece in _PIECES.items():
         files.write(key, len(piece), lambda room, piece=piece: room.__setitem__(slice(None), piece))
     files.close()
@@ -55,10 +55,11 @@ def prefixes(folder):
         is_whole = [
             not path.is_symlink() and path.read_bytes().startswith(content) for path, content in sound.items()
         ]
-        files = PrefixFiles(folder, 1 << 20, buffers)
+        files = PrefixFiles(folder, 1 << 20, memory, BLOCK)
         try:
-            pieces = ((key, len(piece)) for key, piece in _PIECES.items())
-            read = [bytes(at) for at in files.read(pieces, [None, None, home] * (len(data) % 2))]
+            homes = [None, None, home if len(data) % 2 else None]
+            pieces = [Piece(key, len(_PIECES[key]), at) for key, at in zip(_PIECES, homes, strict=True)]
+            read = [bytes(at) for at in files.read(pieces)]
         finally:
             files.close()
         assert read == list(_PIECES.values())[: [*is_whole, False].index(False)]

@@ -3,6 +3,7 @@
 import contextlib
 import contextvars
 import fcntl
+import itertools
 import os
 import re
 import struct
@@ -11,6 +12,7 @@ from collections import OrderedDict, deque
 from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
 
 from xxhash import xxh3_128, xxh3_128_digest
 
@@ -24,7 +26,7 @@ KEY_BYTES = 16
 _LABEL = struct.Struct(f"<8sI{KEY_BYTES}s")
 _CHECKSUM_BYTES = 16
 _NAME = re.compile(rf"([0-9a-f]{{{2 * KEY_BYTES}}})\.prefix")
-_THREADS = 8
+THREADS = 16
 _SCANS_PER_FILLING = 16  # other models may write to the same folder
 
 
@@ -33,19 +35,26 @@ def file_bytes(size: int) -> int:
     return round_up(size + _LABEL.size + _CHECKSUM_BYTES, BLOCK)
 
 
+class Piece(NamedTuple):
+    key: bytes
+    size: int
+    home: memoryview | None = None  # whole blocks, for the drive to fill. None or empty: a buffer is used
+
+
 class PrefixFiles:
     """Those used longest ago make room. One thread at a time may call it.
 
     A file that is torn, damaged or anybody else's is a miss, so none needs to be synced or renamed.
     """
 
-    def __init__(self, folder: Path, capacity: int, buffers: Sequence[memoryview]) -> None:
-        """Each buffer is aligned to a block, and has room for the largest file."""
+    def __init__(self, folder: Path, capacity: int, memory: memoryview, largest_piece: int) -> None:
+        """The memory is for buffers, and is aligned to a block."""
         self.folder, self.capacity = folder, capacity
-        self._free = list(buffers)
+        self._memory = memory
+        self._free = self._buffers(file_bytes(largest_piece))
         self._writing: deque[tuple[bytes, memoryview, Future[None]]] = deque()
         self._touching: Future[None] | None = None
-        self._pool = ThreadPoolExecutor(_THREADS, "ntx-prefixes")
+        self._pool = ThreadPoolExecutor(THREADS, "ntx-prefixes")
         self._sizes: OrderedDict[bytes, int] = OrderedDict()  # least recently used first
         self._total = self._since_scan = 0
         self._listeners: contextvars.Context | None = contextvars.copy_context()  # until they are told
@@ -82,37 +91,32 @@ class PrefixFiles:
         self._total += file_bytes(size)
         self._since_scan += file_bytes(size)
 
-    def read(
-        self, pieces: Iterable[tuple[bytes, int]], homes: Iterable[memoryview | None] = ()
-    ) -> Generator[memoryview, None, None]:
-        """Yields each (key, size) up to the first miss. Its bytes last until the next is asked for.
+    def read(self, pieces: Sequence[Piece]) -> Generator[memoryview, None, None]:
+        """Yields each piece's bytes up to the first miss. They last until the next are asked for.
 
-        A piece with a home, of whole blocks, is read into that. From a miss on, homes may hold anything.
+        From a miss on, homes may hold anything.
         """
         self.flush()
-        reading: deque[tuple[bytes, memoryview, memoryview, Future[bool]]] = deque()
-        wanted, places = iter(pieces), iter(homes)
+        # The smaller the files, the more of them must be on their way to keep a drive busy.
+        room = max((BLOCK if home else file_bytes(size) for _, size, home in pieces), default=BLOCK)
+        free, wanted = self._buffers(room), iter(pieces)
+        reading: deque[tuple[Piece, memoryview, Future[bool]]] = deque()
         try:
             while True:
-                while self._free and (piece := next(wanted, None)):
-                    (key, size), home = piece, next(places, None)
-                    buffer = self._free.pop()
-                    parts = [home, buffer[:BLOCK]] if home else [buffer[: file_bytes(size)]]
-                    is_sound = self._pool.submit(self._read_file, key, parts)
-                    reading.append((key, home or buffer[:size], buffer, is_sound))
+                for piece in itertools.islice(wanted, len(free)):
+                    buffer = free.pop()
+                    reading.append((piece, buffer, self._pool.submit(self._read_file, piece, buffer)))
                 if not reading:
                     return
-                key, content, _, is_sound = reading[0]
+                piece, buffer, is_sound = reading[0]
                 if not is_sound.result():
-                    self._discard(key)
                     return
-                yield content
-                self._free.append(reading.popleft()[2])
+                yield piece.home or buffer[: piece.size]
+                free.append(reading.popleft()[1])
         finally:
-            for key, _, buffer, is_sound in reading:
+            for piece, _, is_sound in reading:
                 if not is_sound.result():
-                    self._discard(key)
-                self._free.append(buffer)
+                    self._discard(piece.key)
 
     def touch(self, keys: Iterable[bytes]) -> None:
         """Counts them as used, in that order. A file's time tells that to later processes."""
@@ -134,6 +138,11 @@ class PrefixFiles:
         self.flush()
         self._pool.shutdown()
         self._free.clear()
+        self._memory = memoryview(b"")
+
+    def _buffers(self, size: int) -> list[memoryview]:
+        count = min(len(self._memory) // size, 2 * THREADS)
+        return [self._memory[at : at + size] for at in range(0, count * size, size)]
 
     def _path(self, key: bytes) -> Path:
         return self.folder / f"{key.hex()}.prefix"
@@ -184,11 +193,13 @@ class PrefixFiles:
             while whole:
                 whole = whole[file.write(whole) :]
 
-    def _read_file(self, key: bytes, parts: Sequence[memoryview]) -> bool:
+    def _read_file(self, piece: Piece, buffer: memoryview) -> bool:
+        key, size, home = piece
+        parts = [home, buffer[:BLOCK]] if home else [buffer[: file_bytes(size)]]
         try:
             with open(self._path(key), "rb", 0, opener=_open) as file:
                 is_own = os.fstat(file.fileno()).st_uid == os.geteuid()
-                if not is_own or os.readv(file.fileno(), parts) != sum(map(len, parts)):
+                if not is_own or os.readv(file.fileno(), parts) != file_bytes(size):
                     return False
         except OSError:
             return False

@@ -12,11 +12,11 @@ from ntx import _native
 from ntx.lossy.calibration import fingerprint
 from ntx.plan.fitting import PREFIX_BUFFER_BYTES, PREFIX_BUFFERS
 from ntx.runtime.layout import window_frames
-from ntx.runtime.prefix_files import BLOCK, KEY_BYTES, PREFIX_VERSION, PrefixFiles, file_bytes
+from ntx.runtime.prefix_files import KEY_BYTES, PREFIX_VERSION, Piece, PrefixFiles, file_bytes
 from ntx.runtime.setup import Setup
 from ntx.store.shelf import store_root
 
-_PIECE_BYTES = PREFIX_BUFFER_BYTES - BLOCK
+_PIECE_BYTES = PREFIX_BUFFER_BYTES  # a power of two, as many pages are, so that they leave no sliver
 
 
 class Part(NamedTuple):
@@ -41,8 +41,8 @@ class StateArchive:
         self._model = model
         self._sizes: dict[int, list[int]] = {}
         memory = memoryview(_native.Staging(setup.device.native, PREFIX_BUFFERS * PREFIX_BUFFER_BYTES))
-        buffers = [memory[at : at + PREFIX_BUFFER_BYTES] for at in range(0, len(memory), PREFIX_BUFFER_BYTES)]
-        self._files = PrefixFiles(prefix_folder(setup.options.prefix_cache_dir), self.capacity, buffers)
+        folder = prefix_folder(setup.options.prefix_cache_dir)
+        self._files = PrefixFiles(folder, self.capacity, memory, _PIECE_BYTES)
 
     def bytes_on_drive(self, store: int) -> int:
         return sum(map(file_bytes, self._piece_sizes(store)))
@@ -61,22 +61,28 @@ class StateArchive:
 
     def restore(self, arrivals: Sequence[Arrival]) -> int:
         """Returns how many came whole. The next one is forgotten. From it on, places hold nothing useful."""
-        pieces = (piece for arrival in arrivals for piece in self._pieces(arrival.part))
-        homes, same_homes = itertools.tee(
-            self._model().blocks_in_ram(arrival.part.store, arrival.place, number * _PIECE_BYTES, size)
-            for arrival in arrivals
-            for number, size in enumerate(self._piece_sizes(arrival.part.store))
-        )
-        with contextlib.closing(self._files.read(pieces, homes)) as contents:
-            for count, (part, place, length, tokens) in enumerate(arrivals):
-                for number in range(len(self._piece_sizes(part.store))):
-                    if (content := next(contents, None)) is None:
-                        return count
-                    if content is not next(same_homes):
-                        self._model().restore(part.store, place, number * _PIECE_BYTES, content)
-                    self.restored_bytes += len(content)
-                self._model().stand_for(part.store, place, length, tokens)
-        return len(arrivals)
+        model = self._model()
+        extents = [
+            (part.store, place, number * _PIECE_BYTES, size)
+            for part, place, _, _ in arrivals
+            for number, size in enumerate(self._piece_sizes(part.store))
+        ]
+        named = (piece for arrival in arrivals for piece in self._pieces(arrival.part))
+        pieces = [
+            Piece(*piece, home) for piece, home in zip(named, model.blocks_in_ram(extents), strict=True)
+        ]
+        came = 0
+        with contextlib.closing(self._files.read(pieces)) as contents:
+            for content, piece, (store, place, offset, size) in zip(contents, pieces, extents, strict=False):
+                if not piece.home:
+                    model.restore(store, place, offset, content)
+                self.restored_bytes += size
+                came += 1
+        ends = itertools.accumulate(len(self._piece_sizes(arrival.part.store)) for arrival in arrivals)
+        whole = [arrival for arrival, end in zip(arrivals, ends, strict=True) if end <= came]
+        for part, place, length, tokens in whole:
+            model.stand_for(part.store, place, length, tokens)
+        return len(whole)
 
     def touch(self, parts: Iterable[Part]) -> None:
         """The last will be kept longest."""
