@@ -1,9 +1,19 @@
-"""A model of two layers with a tokenizer and a chat template, made in a moment."""
+"""Small random models with a tokenizer and a chat template, made in a moment."""
 
+from ntx.convert.synth import blueprint_of, write_random
+from ntx.families.description import known_families
 from ntx.model.synth import Dimensions, write_random_model
 
 
 def small_chat_model(folder, name="small"):
     path = folder / f"{name}.gguf"
     write_random_model(name, Dimensions(2, 256, 512, 4, 2, 64, 1024), path, "q8_0")
+    return path
+
+
+def write_tiny(name, folder, quant):
+    """The tiny model of the family `name`, unless the folder has it already."""
+    family, path = known_families()[name], folder / f"{name}-{quant}.gguf"
+    if not path.exists():
+        write_random(blueprint_of("tiny", family, family.tiny), path, quant)
     return path

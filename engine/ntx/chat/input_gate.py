@@ -48,10 +48,19 @@ def _meanings(spelling: bytes) -> list[bytes]:
     return [read[0] + character for character in _ESCAPES.values()] if read[1] else [read[0]]
 
 
+@dataclass(frozen=True)
+class _SmallVocabulary:
+    """As llguidance wants it. That holds it unseen by Python's collector, so it must not lead back there."""
+
+    tokens: list[bytes]
+    bos_token_id, eos_token_id, special_token_ids = None, _END, (_END,)
+
+    def __call__(self, text: bytes | str) -> list[int]:
+        return list(text.encode() if isinstance(text, str) else text)
+
+
 class InputTokens:
     """What a model's tokens mean inside a string. Those with escapes are a small vocabulary of their own."""
-
-    bos_token_id, eos_token_id, special_token_ids = None, _END, (_END,)
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self.tokenizer = tokenizer
@@ -72,10 +81,7 @@ class InputTokens:
         self.escaped = np.array([token for token, _, _ in escaped], np.intp)
         self.in_escape = np.array([in_escape for _, in_escape, _ in escaped], np.bool_)
         self.tokens = [*(bytes([byte]) for byte in range(_END)), b"<end>", *(text for _, _, text in escaped)]
-        self.vocabulary = llguidance.LLTokenizer(llguidance.TokenizerWrapper(self))
-
-    def __call__(self, text: bytes | str) -> list[int]:
-        return list(text.encode() if isinstance(text, str) else text)
+        self.vocabulary = llguidance.LLTokenizer(llguidance.TokenizerWrapper(_SmallVocabulary(self.tokens)))
 
 
 def input_lark(rule: str) -> str:

@@ -35,8 +35,7 @@ class BytePairEncoder:
         family = find_pre_tokenizer(metadata)
         self.adds_bos = family.adds_bos
         whole_words = family.takes_whole_words(metadata.strings("tokenizer.ggml.tokens"))
-        model = tokenizers.models.BPE(ids, _usable_merges(metadata, ids), ignore_merges=whole_words)
-        self._tokenizer = tokenizers.Tokenizer(model)
+        self._tokenizer = _merging(metadata, ids, ignore_merges=whole_words)
         if metadata.get(NFC_KEY):  # not by unicodedata, which takes quadratic time over a run of accents
             self._tokenizer.normalizer = tokenizers.normalizers.NFC()
         splits = [pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated") for pattern in family.patterns]
@@ -63,12 +62,17 @@ class CharacterPairEncoder(BytePairEncoder):
         self.adds_bos = family.adds_bos
         if not all(f"<0x{byte:02X}>" in ids for byte in range(256)):
             raise damaged(metadata.path, "its vocabulary lacks a token for each byte")
-        model = tokenizers.models.BPE(ids, _usable_merges(metadata, ids), byte_fallback=True)
-        self._tokenizer = tokenizers.Tokenizer(model)
+        self._tokenizer = _merging(metadata, ids, byte_fallback=True)
         self._tokenizer.normalizer = tokenizers.normalizers.Replace(" ", SPACE)
         self._tokenizer.pre_tokenizer = pre_tokenizers.Split(tokenizers.Regex(*family.patterns), "isolated")
 
     spelling_bytes = staticmethod(SentencePieceEncoder.spelling_bytes)
+
+
+def _merging(metadata: Metadata, ids: dict[str, int], **options: bool) -> tokenizers.Tokenizer:
+    # The library caches words for each thread, some 4 MiB of them, and keeps those when the model is gone.
+    model = tokenizers.models.BPE(ids, _usable_merges(metadata, ids), cache_capacity=0, **options)
+    return tokenizers.Tokenizer(model)
 
 
 def _usable_merges(metadata: Metadata, ids: dict[str, int]) -> list[tuple[str, str]]:
