@@ -1,8 +1,9 @@
 """Small random models with a tokenizer and a chat template, made in a moment."""
 
+from ntx.model.synth import Dimensions, write_random_model
+
 from ntx.convert.synth import blueprint_of, write_random
 from ntx.families.description import known_families
-from ntx.model.synth import Dimensions, write_random_model
 
 
 def small_chat_model(folder, name="small"):
