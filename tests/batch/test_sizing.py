@@ -1,12 +1,16 @@
 """The choice of streams, for models and hosts that are only described."""
 
+from unittest import mock
+
 import pytest
 
+from ntx.convert.synth import imagined_file
 from ntx.errors import BudgetError
+from ntx.plan import planner
 from ntx.plan.options import RuntimeOptions
 from ntx.plan.plan import Footprint
 from ntx.plan.planner import Workload, plan_network
-from ntx.serve.batch.sizing import Size, choose_size, own_prompt_tokens
+from ntx.serve.batch.sizing import Size, choose_size, own_prompt_tokens, size_batch
 from ntx.sizes import GIB
 from tests.plan.test_planner import BIG, host
 
@@ -17,7 +21,7 @@ def choose(stream_tokens, most=256, kv_tokens=None, *, profile=None, **options):
         return Footprint(cache, 0, limits.max_rows * 28672 * 11, limits.max_rows * 12288)
 
     def plan(size):
-        sized = RuntimeOptions(kv_tokens=size.kv_tokens, **options)
+        sized = RuntimeOptions(ctx=planner.SHORT_CONTEXT, kv_tokens=size.kv_tokens, **options)
         return plan_network(BIG, profile or host(), sized, footprint, Workload(size.streams))
 
     size = choose_size(plan, stream_tokens, most, kv_tokens)
@@ -47,6 +51,13 @@ def test_a_given_cache_bounds_the_streams():
 def test_a_model_that_does_not_fit_is_refused_as_ever():
     with pytest.raises(BudgetError, match="--vram"):
         choose(128, vram=GIB)
+
+
+def test_no_trial_searches_for_the_longest_context():
+    gguf, options = imagined_file("llama-1b", "q4_k_m"), RuntimeOptions("cpu", ram=4 * GIB)
+    with mock.patch.object(planner, "_with_longest_context") as search:
+        assert size_batch(gguf, options, 400, 4) == Size(4, 4 * 416)
+    search.assert_not_called()
 
 
 def test_a_shared_beginning_counts_once():

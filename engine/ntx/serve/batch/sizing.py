@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from os.path import commonprefix
 
 from ntx.errors import BudgetError
+from ntx.families.description import read_network
 from ntx.gguf.file import GgufFile
 from ntx.library.opened import set_up
 from ntx.plan.loans import at_depth
@@ -56,7 +57,9 @@ def size_batch(
     """Up to `most` streams of `stream_tokens` each. With `fixed`, only the cache is left to choose."""
     if fixed:
         return Size(most, options.kv_tokens or most * round_up(stream_tokens, PAGE_SIZE))
-    trial = replace(options, source="buffered")  # opening a bound drive takes a while
+    # The search for a longer default context takes many plans, and ends with one that is as fast as this.
+    context = options.ctx or min(read_network(gguf).trained_context, SHORT_CONTEXT)
+    trial = replace(options, ctx=context, source="buffered")  # opening a bound drive takes a while
 
     def plan(size: Size) -> Plan:
         sized = replace(trial, kv_tokens=size.kv_tokens)
