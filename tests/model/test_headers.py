@@ -21,6 +21,7 @@ from ntx.store.models import list_models, open_model, resolve_model
 from ntx.store.outlines import read_outlines
 from tests.cli.process import PATIENCE, assert_refused, environment, ntx
 from tests.support.hybrid_models import hybrid_model
+from tests.support.pooling_models import pooling_model
 from tests.support.small_gguf import WIDTH, write_small_gguf
 
 NAME = "Owner/Model"
@@ -35,7 +36,8 @@ def wide_model(path, dtype=np.float32, keys=None, **options):
 
 
 def publish(hub, folder):
-    hub.repositories[NAME] = {path.name: path.read_bytes() for path in folder.iterdir()}
+    files = (path for path in folder.rglob("*") if path.is_file())
+    hub.repositories[NAME] = {str(path.relative_to(folder)): path.read_bytes() for path in files}
 
 
 def shapes(gguf):
@@ -130,6 +132,12 @@ def test_a_checkpoints_outline_is_what_the_pull_then_writes(hub, tiny_model, fam
     real = open_model(f"{NAME}:q4_0")
     assert shapes(imagined) == shapes(real)
     assert read_network(imagined).states == read_network(real).states
+
+
+@pytest.mark.parametrize("name", ["bert", "bert-reranker", "qwen3-embedding"])
+def test_a_model_that_pools_is_outlined_and_pulled_too(hub, name):
+    publish(hub, pooling_model(name).folder)
+    assert shapes(outline("q8_0").opened()) == shapes(open_model(f"{NAME}:q8_0"))
 
 
 def test_a_table_in_its_own_file_counts(hub):

@@ -39,7 +39,7 @@ class Scorer:
         key, width = f"{t.architecture}.{_LABELS_KEY}", t.sizes.width
         labels = list(t.metadata.strings(key)) if key in t.metadata else [""]
         t.support(len(labels) == 1 or labels == ["yes", "no"], f"a classifier of {len(labels)} labels")
-        hidden = t.maybe(MAYBE, "scorer", "cls.weight", width, width)
+        hidden = t.maybe(MAYBE, "pooler", "cls.weight", width, width)
         shape = (width, 2) if len(labels) == 2 else (width,)
         return cls(
             Linear(hidden, t.tensor("scorer_bias", "cls.bias", width)) if hidden else None,

@@ -64,6 +64,6 @@ class Slot:
         return (
             len(self.shape) > 1
             and not self.exact
-            and self.role not in ("router", "convolution", "positions", "scorer")
+            and self.role not in ("router", "convolution", "positions", "pooler", "scorer")
             and not self.role.endswith("_bias")
         )

@@ -29,7 +29,7 @@ from ntx.text.tokenizer import TokenType
 
 # Random attention averages all tokens into one direction, which random routers follow to a few experts.
 _MIXTURE_ATTENTION_GAIN = 0.3
-_WRITTEN_OPTIONS = ("output", "draft_join", "draft_norm", "convolution_bias")
+_WRITTEN_OPTIONS = ("output", "draft_join", "draft_norm", "convolution_bias", "pooler")
 _CONTROL_TOKENS = [
     "<|begin_of_text|>",
     "<|end_of_text|>",
