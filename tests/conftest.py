@@ -1,5 +1,6 @@
 """Fixtures for every suite. Imports stay inside them: this file is also loaded on bare GPU hosts."""
 
+import functools
 import signal
 
 import pytest
@@ -42,3 +43,11 @@ def tiny_model():
     from tests.support.tiny_models import tiny_model
 
     return tiny_model
+
+
+@pytest.fixture(scope="session")
+def tiny_gguf(tmp_path_factory):
+    """Gives a family's tiny model with random weights, by name and quantisation. Tests must not change it."""
+    from tests.support.synthetic import write_tiny
+
+    return functools.partial(write_tiny, tmp_path_factory.mktemp("tiny"))

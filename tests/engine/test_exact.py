@@ -5,7 +5,6 @@ import contextlib
 import numpy as np
 import pytest
 
-from ntx.convert.synth import blueprint_of, write_random
 from ntx.errors import UsageError
 from ntx.families.description import known_families
 from ntx.plan.options import RuntimeOptions
@@ -16,19 +15,6 @@ from tests.engine.test_families import in_all_tiers
 from tests.engine.test_kernels import ragged
 
 TOKENS = np.random.default_rng(0).integers(0, 64, 40).tolist()
-
-
-@pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("exact")
-
-    def made(name):
-        family, path = known_families()[name], folder / f"{name}.gguf"
-        if not path.exists():
-            write_random(blueprint_of("tiny", family, family.tiny), path, "Q8_0")
-        return family, path
-
-    return made
 
 
 def logits(path, backend, count, singles, **options):
@@ -48,8 +34,8 @@ def test_no_format_depends_on_the_rows_beside_it(tmp_path, type_name, backend):
 @pytest.mark.parametrize("kv_type", ["f16", "q8_0"])
 @pytest.mark.parametrize("backend", ["cpu", GPU])
 @pytest.mark.parametrize("name", [name for name, family in known_families().items() if family.generates])
-def test_batches_reuse_drafts_and_budgets_change_no_bit(model, name, backend, kv_type):
-    family, path = model(name)
+def test_batches_reuse_drafts_and_budgets_change_no_bit(tiny_gguf, name, backend, kv_type):
+    family, path = known_families()[name], tiny_gguf(name, "Q8_0")
     with contextlib.ExitStack() as stack:
         runner, draft, plain = (
             stack.enter_context(load(path, backend, ctx=512, kv_type=kv_type, exact=True, **options))
@@ -65,13 +51,13 @@ def test_batches_reuse_drafts_and_budgets_change_no_bit(model, name, backend, kv
 @pytest.mark.parametrize(
     ("backend", "name"), [("emulated", "llama"), ("emulated", "qwen35moe"), ("reference", "gpt-oss")]
 )
-def test_chunks_change_no_bit_on_the_slow_back_ends(model, backend, name):
-    _, path = model(name)
+def test_chunks_change_no_bit_on_the_slow_back_ends(tiny_gguf, backend, name):
+    path = tiny_gguf(name, "Q8_0")
     np.testing.assert_array_equal(logits(path, backend, 18, 1, rows=9), logits(path, backend, 18, 0))
 
 
-def test_without_it_they_do(model):
-    _, path = model("llama")
+def test_without_it_they_do(tiny_gguf):
+    path = tiny_gguf("llama", "Q8_0")
     assert (logits(path, "cpu", 40, 20, exact=False) != logits(path, "cpu", 40, 0, exact=False)).any()
 
 

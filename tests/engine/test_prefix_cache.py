@@ -1,6 +1,7 @@
 """Prefixes that wait in RAM, or outlive their process on the drive."""
 
 import errno
+import functools
 import os
 import random
 import shutil
@@ -9,7 +10,6 @@ from unittest import mock
 
 import pytest
 
-from ntx.convert.synth import blueprint_of, write_random
 from ntx.decode.request import AnswerSettings, Request
 from ntx.decode.sampling import SamplingSettings
 from ntx.decode.scheduler import Scheduler
@@ -31,17 +31,9 @@ FIRST = text(0, 150)
 SECOND = FIRST[:128] + text(1, 20)
 
 
-@pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("prefixes")
-
-    def made(name):
-        family, path = known_families()[name], folder / f"{name}.gguf"
-        if not path.exists():
-            write_random(blueprint_of("tiny", family, family.tiny), path, "F16")
-        return path
-
-    return made
+@pytest.fixture
+def model(tiny_gguf):
+    return functools.partial(tiny_gguf, quant="F16")
 
 
 @pytest.fixture(autouse=True)

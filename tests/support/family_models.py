@@ -6,7 +6,6 @@ from pathlib import Path
 
 from tests.support.cache import cached_path, content_digest, digest
 from tests.support.llama_converter import converted_by_llama_cpp
-from tests.support.texts import evaluation_text
 from tests.support.tiny_models import (
     _COMMON,
     _TEMPLATES,
@@ -15,6 +14,7 @@ from tests.support.tiny_models import (
     _train_byte_level,
     _train_sentence_piece,
     checkpoint_digest,
+    train_pieces,
 )
 
 
@@ -215,32 +215,16 @@ def _tokenizer(kind, folder):
 
 
 def _train_gemmas(kind, folder):
-    import io
-
-    import sentencepiece
     import transformers
 
-    model = io.BytesIO()
-    sentencepiece.SentencePieceTrainer.train(
-        sentence_iterator=iter(evaluation_text().splitlines()),
-        model_writer=model,
-        model_type="bpe",
-        vocab_size=VOCAB_SIZE,
-        byte_fallback=True,
+    model, vocab, merges = train_pieces(
         add_dummy_prefix=False,
-        normalization_rule_name="identity",
-        remove_extra_whitespaces=False,
         control_symbols=["<mask>", *_GEMMA_CONTROLS[kind]],
         **{f"{name}_id": at for at, name in enumerate(("pad", "eos", "bos", "unk"))},
         **{f"{name}_piece": f"<{name}>" for name in ("eos", "bos")},
-        minloglevel=2,
     )
     if kind == "gemma3":
-        (folder / "tokenizer.model").write_bytes(model.getvalue())
-    pieces = sentencepiece.SentencePieceProcessor(model_proto=model.getvalue())
-    vocab = {pieces.id_to_piece(token): token for token in range(VOCAB_SIZE)}
-    halves = ((piece[:cut], piece[cut:]) for piece in vocab for cut in range(1, len(piece)))
-    merges = [(left, right) for left, right in halves if left in vocab and right in vocab]
+        (folder / "tokenizer.model").write_bytes(model)
     return transformers.GemmaTokenizer(
         vocab=vocab, merges=merges, add_bos_token=True, extra_special_tokens=_GEMMA_CONTROLS[kind]
     )

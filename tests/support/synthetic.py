@@ -12,7 +12,7 @@ def small_chat_model(folder, name="small"):
     return path
 
 
-def write_tiny(name, folder, quant):
+def write_tiny(folder, name, quant):
     """The tiny model of the family `name`, unless the folder has it already."""
     family, path = known_families()[name], folder / f"{name}-{quant}.gguf"
     if not path.exists():

@@ -206,9 +206,9 @@ def save_checkpoint(model_type, tokenizer_kind, dtype, settings, folder):
     model.to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size="8MB")
 
 
-def _train_sentence_piece(folder):
+def train_pieces(**options):
+    """A SentencePiece model's bytes, and the vocabulary and merges that transformers makes of it."""
     import sentencepiece
-    import transformers
 
     model = io.BytesIO()
     sentencepiece.SentencePieceTrainer.train(
@@ -217,16 +217,23 @@ def _train_sentence_piece(folder):
         model_type="bpe",
         vocab_size=VOCAB_SIZE,
         byte_fallback=True,
-        split_digits=True,
         normalization_rule_name="identity",
         remove_extra_whitespaces=False,
         minloglevel=2,
+        **options,
     )
-    (folder / "tokenizer.model").write_bytes(model.getvalue())
     pieces = sentencepiece.SentencePieceProcessor(model_proto=model.getvalue())
     vocab = {pieces.id_to_piece(token): token for token in range(VOCAB_SIZE)}
     halves = ((piece[:cut], piece[cut:]) for piece in vocab for cut in range(1, len(piece)))
     merges = [(left, right) for left, right in halves if left in vocab and right in vocab]
+    return model.getvalue(), vocab, merges
+
+
+def _train_sentence_piece(folder):
+    import transformers
+
+    model, vocab, merges = train_pieces(split_digits=True)
+    (folder / "tokenizer.model").write_bytes(model)
     return transformers.LlamaTokenizer(vocab=vocab, merges=merges, add_bos_token=True)
 
 
