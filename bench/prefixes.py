@@ -7,7 +7,6 @@ its first use, so only the first restore goes into fresh memory.
 
 import argparse
 import json
-import mmap
 import os
 import random
 import shutil
@@ -66,8 +65,8 @@ def drive_rate(large: Path) -> float:
     return max(_native.drive_rate(os.fsencode(large), *each, _PROBE_SECONDS) for each in _PROBE_PATTERNS)
 
 
-def plain_rate(paths: Sequence[Path]) -> float:
-    def read(share: Sequence[Path], buffer: mmap.mmap) -> int:
+def plain_rate(paths: Sequence[Path], memory: memoryview) -> float:
+    def read(share: Sequence[Path], buffer: memoryview) -> int:
         total = 0
         for path in share:
             descriptor = os.open(path, os.O_RDONLY | os.O_DIRECT)
@@ -75,17 +74,16 @@ def plain_rate(paths: Sequence[Path]) -> float:
             os.close(descriptor)
         return total
 
-    room, flags = max(path.stat().st_size for path in paths), mmap.MAP_PRIVATE | mmap.MAP_POPULATE
-    buffers = [mmap.mmap(-1, room, flags) for _ in range(THREADS)]
-    with ThreadPoolExecutor(THREADS) as pool:
+    room = max(path.stat().st_size for path in paths)
+    count = min(THREADS, len(memory) // room)
+    buffers = [memory[at : at + room] for at in range(0, count * room, room)]
+    with ThreadPoolExecutor(count) as pool:
         started = time.perf_counter()
-        total = sum(pool.map(read, (paths[first::THREADS] for first in range(THREADS)), buffers))
+        total = sum(pool.map(read, (paths[first::count] for first in range(count)), buffers))
         return total / (time.perf_counter() - started)
 
 
-def checked_rate(runner: Runner, paths: Sequence[Path]) -> float:
-    memory = memoryview(_native.Staging(runner.setup.device.native, PREFIX_BUFFERS * PREFIX_BUFFER_BYTES))
-    memory[:] = bytes(len(memory))
+def checked_rate(paths: Sequence[Path], memory: memoryview) -> float:
     files = PrefixFiles(paths[0].parent, sys.maxsize, memory, PREFIX_BUFFER_BYTES)
     pieces = [Piece(bytes.fromhex(path.stem), path.stat().st_size - BLOCK) for path in paths]
     started = time.perf_counter()
@@ -122,13 +120,15 @@ def main() -> None:
             store(runner, tokens)
         paths = sorted(folder.iterdir(), key=lambda path: path.stat().st_mtime_ns, reverse=True)
         join(paths, large)
+        memory = memoryview(_native.Staging(setup.device.native, PREFIX_BUFFERS * PREFIX_BUFFER_BYTES))
+        memory[:] = bytes(len(memory))  # so that no step pays for its first use
         print(json.dumps({"device": setup.plan.device, "files": len(paths), "bytes": large.stat().st_size}))
         with Runner(setup, Sharing({}), keeps_prefixes=True) as runner:
             rates["drive"].append(drive_rate(large))
             rates["first restore"].append(restore_rate(runner, tokens))
             for _ in range(arguments.rounds):
-                rates["plain reads"].append(plain_rate(paths))
-                rates["checked reads"].append(checked_rate(runner, paths))
+                rates["plain reads"].append(plain_rate(paths, memory))
+                rates["checked reads"].append(checked_rate(paths, memory))
                 rates["later restores"].append(restore_rate(runner, tokens))
                 rates["drive"].append(drive_rate(large))
     for step, each in rates.items():
