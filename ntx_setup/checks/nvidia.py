@@ -37,7 +37,7 @@ def can_force_static_bar1(host: Host) -> bool:
 
 def check_driver(host: Host) -> Iterator[Finding]:
     driver = host.nvidia
-    install = f"Install the open driver: {how_to_install(host.platform, host.gpus)}. Then reboot."
+    install = f"Install the open driver: {how_to_install(host.platform)}. Then reboot."
     if driver.version:
         detail = f"NVIDIA driver {driver.version}, {'open' if driver.is_open else 'proprietary'} flavour."
         is_recent = driver.is_open and version_of(driver.version) >= (OLDEST_BLACKWELL_DRIVER,)
@@ -68,12 +68,18 @@ def check_driver(host: Host) -> Iterator[Finding]:
 
 def check_toolchain(host: Host) -> Iterator[Finding]:
     tools = host.toolchain
+    if (0,) < version_of(host.nvidia.version) < (_OLDEST_DRIVER_FOR_CUDA[13],):
+        detail = (
+            f"Driver {host.nvidia.version} cannot run CUDA 13, which the wheel holds and a build fetches. "
+            "Only an ntx built with a CUDA 12 toolkit can use the GPU."
+        )
+        fix = f"Upgrade the driver: {how_to_install(host.platform)}. Then reboot."
+        has_cuda_12 = version_of(tools.cuda)[:1] == (12,)
+        yield Finding("driver-age", Status.INFO if has_cuda_12 else Status.WARN, detail, fix)
     if not tools.cuda:
         if host.gpus:
             detail = "No CUDA toolkit was found. A wheel needs none, and a build fetches CUDA 13 for itself."
-            is_old = (0,) < version_of(host.nvidia.version) < (_OLDEST_DRIVER_FOR_CUDA[13],)
-            fix = "That needs driver 580 or later. Upgrade it, or build with a CUDA 12 toolkit." * is_old
-            yield Finding("cuda", Status.INFO, detail, fix)
+            yield Finding("cuda", Status.INFO, detail)
         return
     oldest = _OLDEST_DRIVER_FOR_CUDA.get(version_of(tools.cuda)[0], 0)
     if host.nvidia.version and version_of(host.nvidia.version) < (oldest,):
@@ -129,7 +135,7 @@ def _source(host: Host, source: Source) -> Finding:
     if source.verdict is not Verdict.WORKS:
         problem, fix = explain(source.verdict, host.platform.family)
         if source.verdict is Verdict.NEEDS_OPEN:
-            fix = f"Switch to the open flavour: {how_to_install(host.platform, host.gpus)}. Then reboot."
+            fix = f"Switch to the open flavour: {how_to_install(host.platform)}. Then reboot."
         elif source.verdict is Verdict.NEEDS_PATCH and host.platform.refusal:
             fix = explain(Verdict.NEEDS_UPGRADE, host.platform.family)[1]
         return Finding(

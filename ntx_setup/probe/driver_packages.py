@@ -1,7 +1,5 @@
 """Which NVIDIA driver a card needs, and where each distribution has one."""
 
-from collections.abc import Sequence
-
 from ntx_setup.probe.pci import PciDevice
 from ntx_setup.probe.platform import Platform
 
@@ -22,14 +20,12 @@ def is_before_ampere(gpu: PciDevice) -> bool:
     return gpu.product < 0x2000 or 0x2100 <= gpu.product < 0x2200  # the GTX 16 series came after the A100
 
 
-def how_to_install(platform: Platform, gpus: Sequence[PciDevice]) -> str:
-    """A driver of the open flavour that drives all of these cards. Completes "Install ...: "."""
+def how_to_install(platform: Platform) -> str:
+    """A driver of the open flavour that drives every card and runs CUDA 13. Completes "Install ...: "."""
     if platform.distribution == "ubuntu":
         return "`apt install nvidia-driver-580-open`, or a later one that `ubuntu-drivers list` shows"
     if platform.distribution == "debian":
-        if any(map(is_blackwell, gpus)):
-            return DEBIAN_IS_TOO_OLD
-        return f"`apt install nvidia-open-kernel-dkms nvidia-driver`. {DEBIAN_IS_TOO_OLD}"
+        return f"{_NVIDIAS_REPOSITORY} and run `apt install nvidia-open`, as Debian's own is too old"
     if platform.family == "redhat":
         return f"{_NVIDIAS_REPOSITORY} and run `dnf install nvidia-open`"
     if platform.distribution == "arch":

@@ -75,7 +75,7 @@ def test_an_rtx_5090_gets_static_bar1_only_by_force(host):
     ("release", "product", "advised", "not_advised"),
     [
         ("ID=debian", RTX_5090, "`apt install nvidia-open`", "nvidia-open-kernel-dkms"),
-        ("ID=debian", RTX_4090, "nvidia-open-kernel-dkms", "ubuntu"),
+        ("ID=debian", RTX_4090, "`apt install nvidia-open`", "nvidia-open-kernel-dkms"),
         ('ID=linuxmint\nID_LIKE="ubuntu debian"', RTX_5090, "nvidia-driver-580-open", "Debian"),
         ("ID=fedora", RTX_5090, "dnf install nvidia-open", "apt"),
         ("ID=endeavouros\nID_LIKE=arch", RTX_5090, "pacman", "apt"),
@@ -99,6 +99,24 @@ def test_the_driver_that_is_advised_can_drive_the_card(host, release, product, a
 def test_an_rtx_50_needs_a_recent_open_driver(host, driver, status):
     add_card(host, driver=driver)
     assert findings(probed(host))["driver"].startswith(status)
+
+
+@pytest.mark.parametrize(
+    ("driver", "toolkit", "status"),
+    [
+        ("550.163.01", None, "warn"),
+        ("570.144", 12080, "info"),
+        ("570.144", 11080, "warn"),
+        ("580.95.05", None, ""),
+    ],
+)
+def test_a_driver_that_cannot_run_the_wheel_is_named_with_its_upgrade(host, driver, toolkit, status):
+    add_card(host, RTX_4090, driver=f"Open Kernel Module {driver}")
+    if toolkit:
+        host.put({"/usr/local/cuda/include/cuda_runtime_api.h": f"#define CUDART_VERSION  {toolkit}"})
+    said = findings(probed(host)).get("driver-age", "")
+    assert said.partition(":")[0] == status
+    assert ("`apt install nvidia-open`" in said) == bool(status)
 
 
 @pytest.mark.parametrize(("product", "is_old"), [(RTX_2080_TI, True), (0x21C4, True), (0x2204, False)])
