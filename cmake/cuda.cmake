@@ -38,10 +38,17 @@ if(NOT nvcc)
 endif()
 
 read_list(architectures)
-# Machine code for each, and for the newest also PTX, which later cards compile themselves.
-list(POP_BACK architectures newest)
-list(TRANSFORM architectures APPEND -real)
-set(CMAKE_CUDA_ARCHITECTURES ${architectures} ${newest})
+# The kernels differ only between the cards before sm_90 and the rest (cuda/ptx.cuh). So each of these groups is
+# compiled to PTX once, for its oldest card. The last PTX is kept too: other cards compile it themselves.
+set(CMAKE_CUDA_ARCHITECTURES OFF)
+list(GET architectures 0 ptx)
+foreach(architecture IN LISTS architectures)
+  if(ptx LESS 90 AND architecture GREATER_EQUAL 90)
+    set(ptx ${architecture})
+  endif()
+  string(APPEND CMAKE_CUDA_FLAGS " --generate-code=arch=compute_${ptx},code=sm_${architecture}")
+endforeach()
+string(APPEND CMAKE_CUDA_FLAGS " --generate-code=arch=compute_${ptx},code=compute_${ptx}")
 
 # CMake's own trials of the compiler need these too.
 read_list(flags)
@@ -63,4 +70,4 @@ add_compile_options("$<$<COMPILE_LANGUAGE:CUDA>:--threads=2;--expt-relaxed-const
 add_library(ntx_cuda_headers INTERFACE)
 target_include_directories(ntx_cuda_headers SYSTEM INTERFACE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
 set(NTX_HAVE_CUDA ON)
-message(STATUS "Building for CUDA architectures ${CMAKE_CUDA_ARCHITECTURES} with ${nvcc}")
+message(STATUS "Building for CUDA architectures ${architectures} with ${nvcc}")

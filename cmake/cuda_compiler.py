@@ -17,7 +17,7 @@ from pathlib import Path
 
 from cards import OLDEST_ARCHITECTURE, Cards, find_cards
 
-ARCHITECTURES = (80, 86, 89, 90, 120)
+ARCHITECTURES = (80, 86, 90, 120)  # sm_89 runs the machine code of sm_86
 TOOLKITS = ("usr/local/cuda", "opt/cuda", "usr/local/cuda-*")  # sudo drops them from the PATH
 _OLDEST_DRIVER = {12: 525, 13: 580}
 _OLDEST_GCC = 12

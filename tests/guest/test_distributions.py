@@ -1,25 +1,33 @@
-"""ntx itself, from source and as a wheel, in real root file systems without a CUDA toolkit or a card."""
+"""ntx itself, from source and as a wheel, in real root file systems without a CUDA toolkit or a card.
+
+The wheels are built as for a release: in the oldest system, one for each Python, with the same kernels.
+"""
 
 import json
 import shutil
 import zipfile
+from pathlib import Path
 
 import pytest
 
 from tests.cli.process import run_json
 from tests.guest.fat_binary import architectures
 from tests.guest.install import copy_sources, root_of, share_settings
-from tests.guest.tree import DEBIAN, NEW_UBUNTU, OLD_DEBIAN, bootstrap, cached, digest, run_inside
+from tests.guest.tree import DEBIAN, NEW_UBUNTU, OLD_DEBIAN, bootstrap, cached, digest, run, run_inside
 from tests.setup.test_sudo import assert_ansible_gets_through
+from tests.support.needs import Need, lacking
 from tests.support.small_gguf import write_small_gguf
 
 pytestmark = [pytest.mark.guest, pytest.mark.full]
 
 QUESTION = ["--raw", "-p", "tides", "-n", "4", "--temp", "0"]
+# Without optimisation: the point is what each system's headers and compilers accept.
 FROM_SOURCE = """
 printf '#!/bin/sh\\necho 8.9, 580.95.05' | install -D /dev/stdin /driver/nvidia-smi
 python3 -m venv --clear /installed
-PATH=/driver:$PATH /installed/bin/pip install -q /source
+PATH=/driver:$PATH /installed/bin/pip install -q /checkout \
+    --config-settings cmake.define.CMAKE_CXX_FLAGS_RELEASE=-O0 \
+    --config-settings cmake.define.CMAKE_CUDA_FLAGS_RELEASE=--Ofast-compile=max
 """
 INSTALLERS = {
     "pip": "python3 -m venv ~/.local; ~/.local/bin/pip install -q /ntx-*.whl",
@@ -34,18 +42,35 @@ def suite(request, guest_tools):
     return request.param
 
 
-def build(suite, script):
-    """The build folder is kept, so that only changed sources are compiled again."""
-    tree = root_of(suite)
-    copy_sources(tree / "source")
-    run_inside(tree, script, share_settings(tree) | {"SKBUILD_BUILD_DIR": "/build"})
-    return tree
+@pytest.fixture(scope="module")
+def bare_tree(suite):
+    """A system with Python and no compiler."""
+    return cached(f"bare-{digest(suite)}", lambda tree: bootstrap(tree, ["python3-venv"], suite=suite))
 
 
 @pytest.fixture(scope="module")
-def wheel(suite):
-    (wheel,) = build(suite, "make -C /source wheel").glob("source/dist/*")
-    return wheel
+def wheel(bare_tree, tmp_path_factory):
+    version = run_inside(bare_tree, "python3 -c 'import sysconfig; print(sysconfig.get_python_version())'")
+    tree = root_of(OLD_DEBIAN)
+    python = python_in(tree, version.strip())
+    copy_sources(tree / "source")
+    run_inside(
+        tree, f"make -C /source wheel PYTHON={python} WHEEL_BUILD_DIR=/build/wheel", share_settings(tree)
+    )
+    (wheel,) = tree.glob("source/dist/*")
+    return Path(shutil.copy(wheel, tmp_path_factory.mktemp("wheel")))
+
+
+def python_in(tree, version):
+    """The system's own if it is of that version, or else conda-forge's."""
+    if (tree / f"usr/bin/python{version}").exists():
+        return f"python{version}"
+    prefix = tree / "pythons" / version
+    if not (prefix / "bin/python3").exists():
+        if not shutil.which("micromamba"):
+            lacking(Need.GUESTS, f"needs micromamba, to fetch Python {version}")
+        run("micromamba", "create", "-q", "-y", "-p", prefix, "-c", "conda-forge", f"python={version}")
+    return f"/pythons/{version}/bin/python3"
 
 
 def assert_it_runs(tree, ntx):
@@ -55,7 +80,8 @@ def assert_it_runs(tree, ntx):
     output = run_inside(tree, f"{ntx} run /model.gguf --source direct --json {' '.join(QUESTION)} 2> /said")
     assert json.loads(output)["tokens"] == run_json(model, *QUESTION)["tokens"]
     # Only a CUDA back end that has opened can miss the driver.
-    assert "needs an NVIDIA driver" in run_inside(tree, f"! {ntx} run /model.gguf --device cuda -p a 2>&1")
+    refusal = run_inside(tree, f"! {ntx} run /model.gguf --device cuda {' '.join(QUESTION)} 2>&1")
+    assert "needs an NVIDIA driver" in refusal
     return (tree / "said").read_text()
 
 
@@ -63,13 +89,14 @@ def test_the_wheel_holds_every_card_and_liburing(wheel):
     assert "manylinux" in wheel.name
     with zipfile.ZipFile(wheel) as archive:
         for name in ("libntx_cuda.so", "libntx_nvme_cuda.so"):
-            assert architectures(archive.read(f"ntx/{name}")) == {80, 86, 89, 90, 120}
+            assert architectures(archive.read(f"ntx/{name}")) == {80, 86, 90, 120}
         assert any("liburing" in name for name in archive.namelist())
 
 
 @pytest.mark.parametrize("installer", INSTALLERS)
-def test_the_wheel_needs_no_root_and_no_compiler(suite, wheel, installer):
-    tree = cached(f"bare-{digest(suite)}", lambda tree: bootstrap(tree, ["python3-venv"], suite=suite))
+def test_the_wheel_needs_no_root_and_no_compiler(bare_tree, wheel, installer):
+    tree = bare_tree
+    run_inside(tree, "! command -v c++ && ! ldconfig -p | grep liburing")
     run_inside(tree, "rm -rf /ntx-*.whl /home/owner; install -d -o nobody /home/owner")
     shutil.copy(wheel, tree)
     settings = share_settings(tree)
@@ -79,7 +106,9 @@ def test_the_wheel_needs_no_root_and_no_compiler(suite, wheel, installer):
 
 
 def test_from_source_it_builds_for_the_card_alone(suite):
-    tree = build(suite, FROM_SOURCE)
+    tree = root_of(suite)
+    copy_sources(tree / "checkout")
+    run_inside(tree, FROM_SOURCE, share_settings(tree))
     (library,) = tree.glob("installed/lib/*/site-packages/ntx/libntx_cuda.so")
     assert architectures(library.read_bytes()) == {89}
     assert_it_runs(tree, "/installed/bin/ntx")

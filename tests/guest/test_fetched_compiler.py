@@ -89,4 +89,4 @@ def test_the_wheels_script_builds_for_every_card_on_a_machine_without_one(guest_
     run_inside(tree, "cd /small; ./wheel.sh", share_settings(tree))
     (wheel,) = tree.glob("small/dist/ntx-*manylinux*.whl")
     with zipfile.ZipFile(wheel) as archive:
-        assert architectures(archive.read("libsmall.so")) == {80, 86, 89, 90, 120}
+        assert architectures(archive.read("libsmall.so")) == {80, 86, 90, 120}
