@@ -41,7 +41,8 @@ def converse(guest, command, *exchanges):
 
 
 def test_the_wizard_carries_on_after_the_reboot(guest):
-    whole = json.loads(guest.sh("ntx plan /mnt/model.gguf --json"))
+    # The default context shrinks to this before any weight goes to the drive.
+    whole = json.loads(guest.sh("ntx plan /mnt/model.gguf --ctx 4096 --json"))
     too_little = whole["ram_bytes"] - (22 << 20)  # for the weights, yet enough for the server
     screen = converse(
         guest,
