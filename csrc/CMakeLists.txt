@@ -37,6 +37,7 @@ add_library(
   graph/embedder.cpp
   graph/layout.cpp
   graph/logit_reader.cpp
+  graph/misses.cpp
   graph/mixture.cpp
   graph/mixture_ahead.cpp
   graph/mixture_picked.cpp

@@ -181,6 +181,8 @@ class Executor {
  public:
   virtual ~Executor() = default;
   virtual Queue& queue() = 0;
+  // A pass fails if the device has to wait longer than this for the CPU.
+  virtual void set_patience(std::chrono::milliseconds /*patience*/) {}
 
   // Calls `operations` and waits for them. With `repeatable`, they depend on nothing but the kind and shape
   // of the pass, and the executor may replay a recording instead. `meanwhile` is called once they are queued.
@@ -251,6 +253,8 @@ class Device {
   virtual std::unique_ptr<Queue> create_queue() = 0;
   // For copies that stand for the link's speed.
   virtual std::unique_ptr<Queue> create_link_queue() { return create_queue(); }
+  // Bytes a second that kernels which read weights over the link must keep to. 0 for no limit.
+  virtual double link_pace() const { return 0; }
   virtual std::unique_ptr<Fence> create_fence() = 0;
 
   // What an executor allocates on the device. Throws if the device cannot run such a model.

@@ -80,7 +80,8 @@ struct Pass {
   std::vector<GroupPass> groups;
   std::vector<PageAddress> pages;
   Recurrence recurrence;
-  bool drafts = false;  // it runs the model's drafting head, not the model
+  bool drafts = false;         // it runs the model's drafting head, not the model
+  bool serves_misses = false;  // the device finds its experts by itself, though some are in RAM
 
   int size() const { return static_cast<int>(rows.size()); }
   int input_rows(bool logit_rows_only) const { return logit_rows_only ? int(logit_rows.size()) : size(); }

@@ -1,6 +1,8 @@
 // Routing on a device: it picks each row's experts itself, and can run those that it holds without the host.
 #pragma once
 
+#include <span>
+
 #include "core/experts.h"
 
 namespace ntx {
@@ -38,22 +40,93 @@ struct Picking {
   Pick* picks;  // [row][active], best first
 };
 
+// An expert as the device finds it. It computes so many of each part's first rows.
+struct alignas(16) ListedExpert {
+  const uint8_t* weights[kExpertParts];
+  const float* biases[kExpertParts];
+  float scales[kExpertParts];
+  int rows[kExpertParts];
+  bool in_ram;
+};
+
 // In the device's memory. A pick's place is its own index.
 struct PickedExperts {
-  const ExpertJob* experts;  // all of the layer's, without places
+  const ListedExpert* experts;  // all of the layer's or, without `picks`, each place's
   const Pick* picks;
   int active;
 };
 
-constexpr int kMostPickedRows = 16;
+constexpr int kMostPickedRows = 16, kMostPickedPlaces = 512;
+// From one layer's picks to the next one's, so that each can be a Transfer.
+constexpr int pick_stride(int rows, int active) { return round_up(rows * active, 2); }
+
+// A miss is a pick whose expert is in RAM. The link brings a share of its rows to the device, and the CPU
+// computes the others. The down matrix is the first to go, since the CPU would need a second loop for it.
+struct MissCut {
+  static constexpr int kThird = 64, kWhole = 3 * kThird;
+
+  // How many of a part's rows the device computes.
+  static NTX_INLINE int rows(int part, int all, int share) {
+    const int taken = part == kDown ? 2 * lesser(share, +kThird) : greater(0, share - kThird);
+    return all / 4 * taken / (2 * kThird) * 4;
+  }
+};
+
+// What the host settles anew for each pass.
+struct alignas(16) MissTerms {
+  static constexpr int kMostCounted = 16;
+
+  uint32_t first_ticket;     // a layer's is so many later as its number
+  int shares[kMostCounted];  // for layers with one miss, two, and so on
+
+  static NTX_INLINE int bucket(int misses) { return greater(1, lesser(misses, +kMostCounted)) - 1; }
+};
+
+// Of one expert, for the link to bring over.
+struct Pull {
+  static constexpr size_t kLine = 128;  // the link is fastest when reads are aligned to this
+
+  const uint8_t* from[kExpertParts];
+  uint8_t* to[kExpertParts];  // as far into a line as `from` is
+};
+
+// What the device works out for a layer.
+struct alignas(16) Deal {
+  uint32_t ticket;
+  int share, pulls, first_miss;
+  uint32_t bytes[kExpertParts];  // of each Pull
+};
+
+// One layer's misses.
+struct MissWork {
+  int layer, active;
+  uint32_t row_bytes[kExpertParts];
+  // In the device's memory.
+  const MissTerms* terms;
+  const ListedExpert* experts;
+  Deal* deal;
+  Pull* pulls;
+  ListedExpert* dealt;  // for each place
+  uint8_t* transit;     // what has no room here is read where it lies
+  size_t transit_bytes;
+  float link_pace;
+  // In pinned memory. All are null if the CPU does not help.
+  uint32_t *posted, *served;
+  uint32_t* late;  // set if the device had to wait
+  const float* cpu_outputs[kExpertParts];
+};
 
 class DeviceRouting {
  public:
   virtual ~DeviceRouting() = default;
   virtual void pick(const Picking& picking) = 0;
-  // The longest pass for which the next two can be called. They give the bits that jobs would.
+  // The longest pass for which the others can be called. They give the bits that jobs would.
   virtual int most_picked_rows(const ExpertWork& work) const = 0;
   virtual void run_picked(const ExpertWork& work, const PickedExperts& picked) = 0;
+  // In place of pick(). It then makes the transfers, and raises `posted`.
+  virtual void deal(const Picking& picking, const MissWork& misses, std::span<const Transfer> transfers) = 0;
+  // In place of run_picked().
+  virtual void run_dealt(const ExpertWork& work, const MissWork& misses) = 0;
   virtual void combine_picked(const Combination& combination, const Pick* picks) = 0;
 };
 

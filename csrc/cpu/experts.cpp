@@ -31,31 +31,38 @@ void multiply_jobs(Multiplier& multiplier, const Input& input, RowOf row_of, con
   if (!products.empty()) flush();
 }
 
+}  // namespace
+
 // Inlined, it makes GCC warn of the operands that only other formulas have.
 [[gnu::noinline]] void run_alone(const RowWork& work, int rows) {
   LoneThread team;
   for (int row = 0; row < rows; ++row) work.run(team, row, 0);
 }
 
-}  // namespace
+Input expanding_input(const ExpertWork& work) {
+  return {.values = work.values, .width = work.width, .norm = work.norm, .norm_epsilon = work.norm_epsilon};
+}
+
+Input contracting_input(const ExpertWork& work) {
+  return {.values = work.outputs[kGate],
+          .width = work.ffn_width,
+          .up = work.activation.is_fused() ? work.outputs[kUp] : nullptr,
+          .clamped = work.clamped};
+}
 
 void expand(Multiplier& multiplier, const ExpertWork& work, std::span<const ExpertJob> jobs) {
-  const Input input{
-      .values = work.values, .width = work.width, .norm = work.norm, .norm_epsilon = work.norm_epsilon};
   static constexpr ExpertPart kBoth[] = {kGate, kUp};
   const auto row_of = [&](int place) { return work.host_rows[place]; };
-  multiply_jobs(multiplier, input, row_of, work, jobs, std::span(kBoth, 1 + work.activation.is_gated()),
-                work.ffn_width);
+  multiply_jobs(multiplier, expanding_input(work), row_of, work, jobs,
+                std::span(kBoth, 1 + work.activation.is_gated()), work.ffn_width);
 }
 
 void contract(Multiplier& multiplier, const ExpertWork& work, std::span<const ExpertJob> jobs) {
   for (const ExpertJob& job : jobs.first(work.activation.is_fused() ? 0 : jobs.size()))
     run_alone(work.gating(job.places.first), job.places.count);
-  const Input input{.values = work.outputs[kGate],
-                    .width = work.ffn_width,
-                    .up = work.activation.is_fused() ? work.outputs[kUp] : nullptr,
-                    .clamped = work.clamped};
-  multiply_jobs(multiplier, input, [](int place) { return place; }, work, jobs, {{kDown}}, work.width);
+  multiply_jobs(
+      multiplier, contracting_input(work), [](int place) { return place; }, work, jobs, {{kDown}},
+      work.width);
 }
 
 }  // namespace ntx::cpu

@@ -15,6 +15,8 @@ constexpr int kPanelRows = 32;  // weight rows that are unpacked together
 constexpr int kFewTokens = 4;   // too few to repay that
 constexpr int kQueryTile = 32;  // an attention task covers at most this many (row, head) pairs
 constexpr int kMaxHeadSize = 576;
+// Hardware prefetchers stop at page boundaries and start late.
+constexpr size_t kPrefetchDistance = 8 * kKiB;
 
 // The input of a product. Each row is there as floats and, for quantised weights, as int8.
 struct Activations {
@@ -131,8 +133,9 @@ struct Kernels {
   void (*narrow)(const float* values, int count, uint16_t* halves);
   // Fills in one row's quants, scales and sums from its values.
   void (*quantize)(const Activations& input, int row);
-  // `scratch` holds panel_bytes(input.width), aligned to 64.
-  void (*multiply)(const Product& product, RowRange weight_rows, const Activations& input, uint8_t* scratch);
+  // `scratch` holds panel_bytes(input.width), aligned to 64. `next`, if set, is what the thread reads next.
+  void (*multiply)(const Product& product, RowRange weight_rows, const Activations& input, uint8_t* scratch,
+                   const uint8_t* next);
   void (*attend)(const AttentionTask& task);
   void (*update)(const DeltaUpdate& update);
 };

@@ -10,7 +10,12 @@ namespace {
 
 constexpr int kGatedStretch = 8 * kSpan;    // what repays a task of its own
 constexpr size_t kWarmBytes = 1536 * kKiB;  // about what a core can keep in its caches
-constexpr size_t kWarmStep = 16 * kKiB;
+constexpr size_t kWarmStep = 4 * kKiB;
+constexpr size_t kStepBytes = 32 * kKiB;  // the threads finish within one such step of one another
+
+void fetch(std::span<const uint8_t> bytes) {
+  for (size_t at = 0; at < bytes.size(); at += 64) __builtin_prefetch(&bytes[at], 0, 2);
+}
 
 }  // namespace
 
@@ -24,7 +29,8 @@ Multiplier::Multiplier(int max_width, int max_rows, ThreadPool& pool, const Kern
       kernels_(kernels),
       max_rows_(max_rows),
       panel_bytes_(panel_bytes(max_width)),
-      memory_(bytes(max_width, max_rows, pool.size())) {
+      memory_(bytes(max_width, max_rows, pool.size())),
+      shares_(pool.size()) {
   const size_t count = size_t(round_up(max_width, kSpan)) * max_rows;
   activations_.quants = memory_.as<int8_t>() + pool.size() * panel_bytes_;
   activations_.values = reinterpret_cast<float*>(activations_.quants + count);
@@ -60,54 +66,86 @@ void Multiplier::prepare(const Input& input, int from, int first, const Activati
   if (kernels_.quantize) kernels_.quantize(to, 0);
 }
 
-// A few rows of input are bound by memory, which likes long runs. So tasks start long, and shrink towards the
-// end for the threads to finish together. With more rows, each panel is a task.
-void Multiplier::cut_tasks(std::span<const Product> products, const RowRange* inputs, int input_rows) {
-  constexpr int kShortestRun = 8;
-  int rows_left = 0;
-  for (const Product& product : products) rows_left += product.rows;
-  tasks_.clear();
-  for (const Product& product : products) {
-    const RowRange own = inputs ? *inputs++ : RowRange{0, input_rows};
-    for (int first = 0; first < product.rows; first += tasks_.back().rows.count) {
-      const int run = round_up(ceil_div(rows_left, 2 * pool_.size()), kShortestRun);
-      const int count = lesser(own.count > kFewTokens ? kPanelRows : run, product.rows - first);
-      tasks_.push_back({&product, {first, count}, own});
-      rows_left -= count;
-    }
+int Multiplier::Share::take(bool last) {
+  for (uint64_t range = range_.load(std::memory_order_relaxed);;) {
+    const int first = int(uint32_t(range)), end = int(range >> 32);
+    if (first == end) return kNone;
+    if (range_.compare_exchange_weak(range, last ? range - (uint64_t(1) << 32) : range + 1,
+                                     std::memory_order_relaxed))
+      return last ? end - 1 : first;
   }
 }
 
-// A thread begins with the task of its own number, which it may have warmed. Then the tasks go in order, and
-// last those of threads that never came.
-const Multiplier::Task& Multiplier::claim(int thread, std::atomic<int>& next) {
-  const int count = int(tasks_.size());
-  for (int index = thread % count;; index = next++ % count) {
-    const std::atomic_ref claimed(tasks_[index].claimed);
-    if (!claimed.load(std::memory_order_relaxed) && !claimed.exchange(1)) return tasks_[index];
+// A few rows of input are bound by memory, which likes long runs. Their slices do not depend on the other
+// products, so that a thread finds what it has warmed. With more rows, a step is a panel.
+void Multiplier::cut_steps(std::span<const Product> products, const RowRange* inputs, int input_rows,
+                           int width) {
+  steps_.clear();
+  int turn = 0;
+  for (const Product& product : products) {
+    const RowRange own = inputs ? *inputs++ : RowRange{0, input_rows};
+    const bool panels = own.count > kFewTokens;
+    const int unit = panels ? kPanelRows : 1, units = ceil_div(ceil_div(product.rows, unit), pool_.size());
+    const size_t bytes = units * block_shape(product.type).bytes_for(width);
+    const int count = panels ? units : lesser(units, int(ceil_div(bytes, kStepBytes)));
+    for (int index = 0; index < count; ++index)
+      steps_.push_back({&product, own, index, count, unit, panels ? turn : 0});
+    ++turn;
   }
+}
+
+RowRange Multiplier::rows_of(const Step& step, int owner) const {
+  const int64_t units = ceil_div(step.product->rows, step.unit), pieces = int64_t(pool_.size()) * step.count;
+  const int piece = (owner + step.turn) % pool_.size() * step.count + step.index;
+  const auto start = [&](int at) { return lesser(step.product->rows, int(at * units / pieces) * step.unit); };
+  return {start(piece), start(piece + 1) - start(piece)};
+}
+
+std::span<const uint8_t> Multiplier::weights_of(int step, int owner, int width) const {
+  if (step < 0 || step >= int(steps_.size())) return {};
+  const Product& product = *steps_[step].product;
+  const size_t row_bytes = block_shape(product.type).bytes_for(width);
+  const RowRange rows = rows_of(steps_[step], owner);
+  return {product.weights + rows.first * row_bytes, rows.count * row_bytes};
 }
 
 void Multiplier::warm(std::span<const Product> products, int width, const std::function<bool()>& ready) {
-  cut_tasks(products, nullptr, 1);
+  if (ready()) return;
+  cut_steps(products, nullptr, 1, width);
   pool_.for_each(pool_.size(), [&](int, int thread) {
-    const Task& task = tasks_[thread % tasks_.size()];
-    const size_t row_bytes = block_shape(task.product->type).bytes_for(width);
-    const uint8_t* first = task.product->weights + task.rows.first * row_bytes;
-    for (size_t at = 0; at < lesser(kWarmBytes, task.rows.count * row_bytes); at += 64) {
-      if (at % kWarmStep == 0 && ready()) return;
-      __builtin_prefetch(first + at, 0, 2);
+    size_t warmed = 0;
+    for (int step = 0; step < int(steps_.size()); ++step) {
+      const std::span weights = weights_of(step, thread, width);
+      for (size_t at = 0; at < weights.size(); at += kWarmStep, warmed += kWarmStep) {
+        if (warmed >= kWarmBytes || ready()) return;
+        fetch(weights.subspan(at, lesser(kWarmStep, weights.size() - at)));
+      }
     }
   });
 }
 
+void Multiplier::work_through(int owner, int thread) {
+  const bool backwards = owner != thread;
+  std::span<const uint8_t> next;
+  for (int index; (index = shares_[owner].take(backwards)) != Share::kNone;) {
+    const Step& step = steps_[index];
+    const std::span weights = weights_of(index, owner, activations_.width);
+    if (weights.empty()) continue;
+    if (weights.data() != next.data()) fetch(weights.first(lesser(kPrefetchDistance, weights.size())));
+    next = weights_of(backwards ? index - 1 : index + 1, owner, activations_.width);
+    kernels_.multiply(*step.product, rows_of(step, owner), activations_.part(step.inputs),
+                      memory_.data() + thread * panel_bytes_, next.data());
+  }
+}
+
 void Multiplier::multiply(std::span<const Product> products, const RowRange* inputs) {
-  cut_tasks(products, inputs, activations_.rows);
-  std::atomic<int> next = pool_.size();
-  pool_.for_each(int(tasks_.size()), [&](int, int thread) {
-    const Task& task = claim(thread, next);
-    kernels_.multiply(*task.product, task.rows, activations_.part(task.inputs),
-                      memory_.data() + thread * panel_bytes_);
+  cut_steps(products, inputs, activations_.rows, activations_.width);
+  for (Share& share : shares_) share.reset(int(steps_.size()));
+  pool_.for_each(pool_.size(), [&](int, int thread) {
+    work_through(thread, thread);
+    // Asked for together, the others' shares cost one wait and not one each.
+    for (const Share& share : shares_) __builtin_prefetch(&share);
+    for (int other = 1; other < pool_.size(); ++other) work_through((thread + other) % pool_.size(), thread);
   });
 }
 

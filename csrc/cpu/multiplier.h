@@ -23,15 +23,31 @@ class Multiplier {
   const Kernels& kernels() const { return kernels_; }
 
  private:
-  struct Task {
+  // Each thread owns a slice of every product, and works through them in the same steps.
+  struct Step {
     const Product* product;
-    RowRange rows, inputs;
-    uint8_t claimed = 0;
+    RowRange inputs;
+    int index, count;  // among the product's
+    int unit;          // rows that stay together
+    int turn;          // of the slices among the threads
+  };
+  // The steps of a thread that nobody has taken. It takes the first, and others take the last.
+  class alignas(64) Share {
+   public:
+    static constexpr int kNone = -1;
+
+    void reset(int steps) { range_.store(uint64_t(steps) << 32, std::memory_order_relaxed); }
+    int take(bool last);
+
+   private:
+    std::atomic<uint64_t> range_{0};
   };
 
   void prepare(const Input& input, int from, int first, const Activations& to) const;
-  void cut_tasks(std::span<const Product> products, const RowRange* inputs, int input_rows);
-  const Task& claim(int thread, std::atomic<int>& next);
+  void cut_steps(std::span<const Product> products, const RowRange* inputs, int input_rows, int width);
+  RowRange rows_of(const Step& step, int owner) const;
+  std::span<const uint8_t> weights_of(int step, int owner, int width) const;
+  void work_through(int owner, int thread);
 
   ThreadPool& pool_;
   const Kernels& kernels_;
@@ -39,7 +55,8 @@ class Multiplier {
   size_t panel_bytes_;
   HostMemory memory_;  // a panel for each thread, then the activations
   Activations activations_;
-  std::vector<Task> tasks_;
+  std::vector<Step> steps_;
+  std::vector<Share> shares_;
 };
 
 }  // namespace ntx::cpu

@@ -6,10 +6,11 @@
 namespace ntx::cpu {
 namespace {
 
-void multiply(const Product& product, RowRange weight_rows, const Activations& input, uint8_t* scratch) {
+void multiply(const Product& product, RowRange weight_rows, const Activations& input, uint8_t* scratch,
+              const uint8_t* next) {
   with_format(product.type, [&]<class F>(F) {
     if constexpr (F::kQuantized) {
-      multiply_quantized<F>(product, weight_rows, input, scratch);
+      multiply_quantized<F>(product, weight_rows, input, scratch, next);
     } else {
       multiply_floating<F>(product, weight_rows, input);
     }

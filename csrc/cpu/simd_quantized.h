@@ -133,12 +133,12 @@ NTX_INLINE const uint8_t* span_blocks(const uint8_t* row, int index, int width, 
   return spare;
 }
 
+// Meanwhile it fetches as many bytes from `soon` on.
 template <class F, int Tokens>
-void dot_row(const uint8_t* row, const Activations& input, float (&out)[Tokens]) {
+void dot_row(const uint8_t* row, const uint8_t* soon, const Activations& input, float (&out)[Tokens]) {
   constexpr int kParts = Span<F>::kParts, kGroupsAtOnce = kLanes / 8;
   constexpr int kChains = Tokens == 1 ? 2 : 1;  // of additions, which a single one would wait for
-  // Hardware prefetchers stop at page boundaries and start late.
-  constexpr int kPrefetchDistance = 8192, kIntoL2 = 2;
+  constexpr int kIntoL2 = 2;
   Floats sums[Tokens][kChains] = {};
   __m256 offset_sums[Tokens] = {};  // with kExact, the whole sums: see multiply_panel
   uint8_t spare[Span<F>::kBytes];
@@ -155,7 +155,7 @@ void dot_row(const uint8_t* row, const Activations& input, float (&out)[Tokens])
     }
     const Span<F> span(span_blocks<F>(row, index, input.width, spare));
     NTX_UNROLL for (int line = 0; line < Span<F>::kBytes; line += 64) {
-      __builtin_prefetch(span.blocks + kPrefetchDistance + line, 0, kIntoL2);
+      __builtin_prefetch(soon + index * Span<F>::kBytes + line, 0, kIntoL2);
     }
     const auto at = [&](int token) { return size_t(token) * input.stride + size_t(index) * kSpan; };
     __m256i whole_dots[Tokens][kParts];
@@ -210,14 +210,18 @@ void dot_row(const uint8_t* row, const Activations& input, float (&out)[Tokens])
 }
 
 template <class F, int Tokens = kFewTokens>
-void multiply_by_row(const Product& product, RowRange weight_rows, const Activations& input) {
+void multiply_by_row(const Product& product, RowRange weight_rows, const Activations& input,
+                     const uint8_t* next) {
   if constexpr (Tokens > 1) {
-    if (input.rows < Tokens) return multiply_by_row<F, Tokens - 1>(product, weight_rows, input);
+    if (input.rows < Tokens) return multiply_by_row<F, Tokens - 1>(product, weight_rows, input, next);
   }
   const size_t row_bytes = size_t(input.width) / F::kWeights * F::kBytes;
+  const uint8_t* end = product.weights + (weight_rows.first + weight_rows.count) * row_bytes;
+  const size_t distance = lesser(kPrefetchDistance, weight_rows.count * row_bytes);
   for (int row = weight_rows.first; row < weight_rows.first + weight_rows.count; ++row) {
+    const uint8_t *weights = product.weights + row * row_bytes, *soon = weights + distance;
     float dots[Tokens];
-    dot_row<F>(product.weights + row * row_bytes, input, dots);
+    dot_row<F>(weights, next && soon >= end ? next + (soon - end) : soon, input, dots);
     for (int token = 0; token < Tokens; ++token) store_output(product, token, row, dots[token]);
   }
 }
@@ -349,10 +353,10 @@ void sweep_panel(const PanelSpan<Parts>* panel, const Product& product, RowRange
 
 template <class F>
 void multiply_quantized(const Product& product, RowRange weight_rows, const Activations& input,
-                        uint8_t* scratch) {
+                        uint8_t* scratch, const uint8_t* next) {
   const size_t row_bytes = size_t(input.width) / F::kWeights * F::kBytes;
   const int end = weight_rows.first + weight_rows.count;
-  if (input.rows <= kFewTokens) return multiply_by_row<F>(product, weight_rows, input);
+  if (input.rows <= kFewTokens) return multiply_by_row<F>(product, weight_rows, input, next);
   constexpr int kParts = Span<F>::kParts;
   // Formats whose dot products are done alike share one copy of the code.
   constexpr int kBits = kRegisters == 32 ? 8 : greater(F::kBits, 4);

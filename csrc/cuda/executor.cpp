@@ -88,7 +88,9 @@ CudaExecutor::CudaExecutor(Device& device, const Card& card, const Demands& dema
       demands_(demands),
       scratch_(scratch_bytes(card, demands)),
       description_(device, description_bytes(demands)),
-      stream_(card.overlaps_kernels) {
+      lost_patience_(device, sizeof(uint32_t)),
+      stream_(card.overlaps_kernels),
+      patience_{UINT64_MAX, lost_patience_.as<uint32_t>()} {
   const Offsets offsets(card, demands);
   uint8_t* base = scratch_.data();
   device_description_ = base + offsets.description;
@@ -98,7 +100,7 @@ CudaExecutor::CudaExecutor(Device& device, const Card& card, const Demands& dema
             reinterpret_cast<unsigned*>(base + offsets.counters)};
   index_scores_ = reinterpret_cast<float*>(base + offsets.index_scores);
   const size_t fragment_bytes = gemm_fragment_bytes(demands.max_rows, demands.widest_input);
-  experts_.emplace(stream_, card_, pass_, demands.exact,
+  experts_.emplace(stream_, card_, pass_, patience_, demands.exact,
                    CudaExperts::Scratch{image_, gemm_input_, fragment_bytes, scale_count(demands)});
 }
 
@@ -139,14 +141,26 @@ void CudaExecutor::upload(const Pass& pass) {
 
 void CudaExecutor::run(const Pass& pass, bool repeatable, const std::function<void()>& operations,
                        const std::function<void()>& meanwhile) {
+  const std::atomic_ref lost(*patience_.lost);
+  lost = 0;
   upload(pass);
-  if (!repeatable) {
-    operations();
-    meanwhile();
+  repeatable ? repeat(pass, operations) : operations();
+  meanwhile();
+  if (repeatable && !(pass.serves_misses && knob("SLEEP", 0))) {
+    stream_.synchronize();
+  } else {
     stream_.signal(finished_);
-    return finished_.wait_on_host();
+    finished_.wait_on_host();
   }
-  Shape shape{pass.rows.size(), pass.logit_rows.size(), pass.masks.size(), pass.drafts};
+  if (lost) {
+    throw Error("The GPU waited " + std::to_string(patience_.nanoseconds / 1'000'000) +
+                " ms for the CPU's share of a pass. Was ntx suspended, or is the host overloaded?");
+  }
+}
+
+void CudaExecutor::repeat(const Pass& pass, const std::function<void()>& operations) {
+  Shape shape{pass.rows.size(), pass.logit_rows.size(), pass.masks.size(),
+              pass.drafts,      pass.serves_misses,     size_t(knob("GEN", 0))};
   const auto& [nodes, steps, saves, chains, has_guesses] = pass.recurrence;
   shape.insert(shape.end(),
                {chains.size(), ceil_div(saves.size(), kListStep), ceil_div(nodes.size(), kListStep),
@@ -163,8 +177,6 @@ void CudaExecutor::run(const Pass& pass, bool repeatable, const std::function<vo
   } else {
     operations();
   }
-  meanwhile();
-  stream_.synchronize();
 }
 
 void CudaExecutor::replay(const Shape& shape, const std::function<void()>& operations) {
@@ -276,6 +288,7 @@ void CudaExecutor::multiply_exactly(std::vector<Product> products) {
 void CudaExecutor::send_input(const Mailbox& mailbox) { launch_send(stream_, input_, mailbox); }
 
 void CudaExecutor::receive_outputs(const Mailbox& mailbox, std::span<const Product> products) {
+  launch_await(stream_, {mailbox.answered, mailbox.ticket}, patience_);
   launch_receive(stream_, input_.rows, mailbox, products);
 }
 
@@ -284,7 +297,7 @@ void CudaExecutor::post(std::span<const Transfer> transfers, Flag flag) {
 }
 
 void CudaExecutor::collect(Flag flag, std::span<const Transfer> transfers) {
-  if (flag.word) launch_await(stream_, flag);
+  if (flag.word) launch_await(stream_, flag, patience_);
   launch_fetch(stream_, transfers);
 }
 
@@ -307,7 +320,7 @@ void CudaExecutor::attend(const Attention& attention) {
 }
 
 void CudaExecutor::join_attention(const Attention& attention, const Mailbox& mailbox) {
-  launch_await(stream_, {mailbox.answered, mailbox.ticket});
+  launch_await(stream_, {mailbox.answered, mailbox.ticket}, patience_);
   launch_join_attention(stream_, pass_.row_count, attention, mailbox.outputs);
 }
 

@@ -15,6 +15,9 @@ class CudaExecutor final : public Executor {
   CudaExecutor(Device& device, const Card& card, const Demands& demands);
 
   Queue& queue() override { return stream_; }
+  void set_patience(std::chrono::milliseconds patience) override {
+    patience_.nanoseconds = std::chrono::nanoseconds(patience).count();
+  }
   void run(const Pass& pass, bool repeatable, const std::function<void()>& operations,
            const std::function<void()>& meanwhile) override;
   void embed(RowRange rows, WeightType type, int width, float scale, float* out) override;
@@ -59,13 +62,15 @@ class CudaExecutor final : public Executor {
 
   void upload(const Pass& pass);
   void multiply_exactly(std::vector<Product> products);
+  void repeat(const Pass& pass, const std::function<void()>& operations);
   void replay(const Shape& shape, const std::function<void()>& operations);
 
   const Card card_;
   const Demands demands_;
   DeviceMemory scratch_;
-  PinnedMemory description_;
+  PinnedMemory description_, lost_patience_;
   Stream stream_;
+  Patience patience_;
   Event finished_;
   uint8_t *device_description_, *image_;
   GemmInput gemm_input_;

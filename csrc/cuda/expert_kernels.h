@@ -45,4 +45,12 @@ void launch_picked_gemv(Stream& stream, const Card& card, const InputView& input
                         const ExpertProducts& products, const PickedExperts& picked, int places);
 void launch_combine_picked(Stream& stream, int rows, const Combination& combination, const Pick* picks);
 
+void launch_deal(Stream& stream, int rows, const Picking& picking, const MissWork& misses,
+                 std::span<const Transfer> transfers);
+void launch_pull(Stream& stream, const Card& card, const MissWork& misses);
+// Waits for the CPU, and puts its outputs among the device's.
+void launch_take_served(Stream& stream, int places, const ExpertWork& work, const MissWork& misses,
+                        const Patience& patience);
+void load_miss_kernels();
+
 }  // namespace ntx::cuda

@@ -135,11 +135,28 @@ int CudaExperts::most_picked_rows(const ExpertWork& work) const {
 }
 
 void CudaExperts::run_picked(const ExpertWork& work, const PickedExperts& picked) {
+  expand_picked(work, picked);
+  contract_picked(work, picked);
+}
+
+void CudaExperts::run_dealt(const ExpertWork& work, const MissWork& misses) {
+  const PickedExperts dealt{misses.dealt, nullptr, misses.active};
+  launch_pull(stream_, card_, misses);
+  expand_picked(work, dealt);
+  if (misses.served) launch_take_served(stream_, pass_.row_count * misses.active, work, misses, patience_);
+  contract_picked(work, dealt);
+}
+
+void CudaExperts::expand_picked(const ExpertWork& work, const PickedExperts& picked) {
+  const Stage stage = Stage::expanding(work);
+  launch_picked_gemv(stream_, card_, stage.input, stage.products, picked, pass_.row_count * picked.active);
+}
+
+void CudaExperts::contract_picked(const ExpertWork& work, const PickedExperts& picked) {
+  const Stage stage = Stage::contracting(work);
   const int places = pass_.row_count * picked.active;
-  const Stage expanding = Stage::expanding(work), contracting = Stage::contracting(work);
-  launch_picked_gemv(stream_, card_, expanding.input, expanding.products, picked, places);
   if (!work.activation.is_fused()) launch_rowwise(stream_, places, work.gating(0));
-  launch_picked_gemv(stream_, card_, contracting.input, contracting.products, picked, places);
+  launch_picked_gemv(stream_, card_, stage.input, stage.products, picked, places);
 }
 
 }  // namespace ntx::cuda

@@ -16,8 +16,9 @@ class CudaExperts final : public DeviceRouting {
     int scale_count = 0;
   };
 
-  CudaExperts(Stream& stream, const Card& card, const PassView& pass, bool exact, const Scratch& scratch)
-      : stream_(stream), card_(card), pass_(pass), exact_(exact), scratch_(scratch) {}
+  CudaExperts(Stream& stream, const Card& card, const PassView& pass, const Patience& patience, bool exact,
+              const Scratch& scratch)
+      : stream_(stream), card_(card), pass_(pass), patience_(patience), exact_(exact), scratch_(scratch) {}
 
   void expand(const ExpertWork& work, std::span<const ExpertJob> jobs);
   void contract(const ExpertWork& work, std::span<const ExpertJob> jobs);
@@ -25,6 +26,10 @@ class CudaExperts final : public DeviceRouting {
   void pick(const Picking& picking) override { launch_pick(stream_, pass_.row_count, picking); }
   int most_picked_rows(const ExpertWork& work) const override;
   void run_picked(const ExpertWork& work, const PickedExperts& picked) override;
+  void deal(const Picking& picking, const MissWork& misses, std::span<const Transfer> transfers) override {
+    launch_deal(stream_, pass_.row_count, picking, misses, transfers);
+  }
+  void run_dealt(const ExpertWork& work, const MissWork& misses) override;
   void combine_picked(const Combination& combination, const Pick* picks) override {
     launch_combine_picked(stream_, pass_.row_count, combination, picks);
   }
@@ -32,12 +37,15 @@ class CudaExperts final : public DeviceRouting {
  private:
   struct Stage;
 
+  void expand_picked(const ExpertWork& work, const PickedExperts& picked);
+  void contract_picked(const ExpertWork& work, const PickedExperts& picked);
   void multiply(const Stage& stage, const ExpertWork& work, std::span<const ExpertJob> jobs);
   void multiply_grouped(const Stage& stage, const ExpertWork& work, std::span<const ExpertJob> jobs);
 
   Stream& stream_;
   const Card& card_;
   const PassView& pass_;
+  const Patience& patience_;
   const bool exact_;  // every pass then takes the kernel of long ones
   const Scratch scratch_;
 };

@@ -297,14 +297,16 @@ __global__ void __launch_bounds__(kMaxWarps* kWarp, kBlocksPerMultiprocessor)
   begin_kernel();
   const ExpertProducts& products = arguments.products;
   const int place = blockIdx.y, part = products.first_part + blockIdx.z;
-  const ExpertJob& job = arguments.picked.experts[arguments.picked.picks[place].expert];
+  const Pick* picks = arguments.picked.picks;
+  const ListedExpert& job = arguments.picked.experts[picks ? picks[place].expert : place];
+  if (job.rows[part] == 0) return;
   const RowProduct own{job.weights[part],
                        job.biases[part],
                        products.outs[blockIdx.z] + size_t(place) * products.outputs,
                        products.by_place() ? place : place / arguments.picked.active,
                        products.types[blockIdx.z],
                        job.scales[part]};
-  multiply_own_row<Set>(arguments.common, own, products.outputs);
+  multiply_own_row<Set>(arguments.common, own, job.rows[part]);
 }
 
 struct BlockSizes {

@@ -118,9 +118,14 @@ void launch_find_best(Stream& stream, const float* logits, int rows, int vocab_s
 void launch_shortlists(Stream& stream, std::span<Shortlist> lists, int vocab_size);
 void launch_delay(Stream& stream, std::chrono::microseconds duration);
 
+// How long a kernel waits for the CPU. After that it sets the word, which is in pinned memory, and goes on.
+struct Patience {
+  uint64_t nanoseconds = 0;
+  uint32_t* lost = nullptr;
+};
 void launch_send(Stream& stream, const InputView& input, const Mailbox& mailbox);
 void launch_receive(Stream& stream, int rows, const Mailbox& mailbox, std::span<const Product> products);
-void launch_await(Stream& stream, Flag flag);
+void launch_await(Stream& stream, Flag flag, const Patience& patience);
 void launch_post(Stream& stream, std::span<const Transfer> transfers, Flag flag);
 // Not by the copy engine, where it would queue behind weights.
 void launch_fetch(Stream& stream, std::span<const Transfer> transfers);

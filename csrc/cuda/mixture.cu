@@ -1,9 +1,8 @@
 // Before and after a mixture's experts: the routers' logits, their picks, and the weighted sum.
 #include <algorithm>
-#include <climits>
 
-#include "cuda/block.cuh"
 #include "cuda/expert_kernels.h"
+#include "cuda/picker.cuh"
 
 namespace ntx::cuda {
 namespace {
@@ -77,99 +76,6 @@ void launch_route_tiles(Stream& stream, const RouteArguments& arguments, int rou
                 arguments);
 }
 
-// One row's choice, by a warp. It follows Routes::choose.
-class Picker {
- public:
-  static constexpr int kArrays = 3;  // in shared memory, each with a float for every expert
-
-  __device__ __forceinline__ explicit Picker(const Picking& picking)
-      : picking_(picking),
-        experts_(picking.experts),
-        scores_(reinterpret_cast<float*>(shared_memory())),
-        ranks_(scores_ + experts_),
-        spare_(ranks_ + experts_) {}
-
-  __device__ __forceinline__ void run(int row) const {
-    const Routing& routing = picking_.routing;
-    const bool by_logits = routing.logits_suffice(picking_.bias);
-    float total = score(picking_.logits + size_t(row) * experts_, by_logits), first_score = 0;
-    if (routing.kept_groups < routing.groups) drop_weak_groups();
-    Pick* picks = picking_.picks + size_t(row) * picking_.active;
-    for (int i = 0; i < picking_.active; ++i) {
-      const int expert = take_best();
-      if (i == 0) first_score = scores_[expert];
-      const float weight = by_logits ? expf(scores_[expert] - first_score) : scores_[expert];
-      if (routing.normalised) total += weight;
-      if (i % kWarp == lane_index()) picks[i].expert = expert, spare_[i] = weight;
-    }
-    total += routing.normalised ? 1e-20f : 1;
-    for (int i = lane_index(); i < picking_.active; i += kWarp)
-      picks[i].weight = spare_[i] / total * routing.scale;
-  }
-
- private:
-  // Returns zero, or NaN if a logit is not finite.
-  __device__ __forceinline__ float score(const float* logits, bool by_logits) const {
-    float peak = -INFINITY, fault = 0, total = 0;
-    for (int i = lane_index(); i < experts_; i += kWarp) {
-      peak = fmaxf(peak, scores_[i] = logits[i]);
-      fault += scores_[i] * 0;
-    }
-    const bool as_given = by_logits || picking_.routing.softplus,
-               softmax = !as_given && !picking_.routing.sigmoid;
-    if (softmax) {
-      peak = warp_max(peak);
-      for (int i = lane_index(); i < experts_; i += kWarp) total += scores_[i] = expf(scores_[i] - peak);
-      total = warp_sum(total);
-    }
-    for (int i = lane_index(); i < experts_; i += kWarp) {
-      if (!as_given) scores_[i] = softmax ? scores_[i] / total : 1 / (1 + expf(-scores_[i]));
-      ranks_[i] =
-          fmaxf(scores_[i] + (picking_.bias ? picking_.bias[i] : 0), -INFINITY);  // which is never NaN
-    }
-    __syncwarp();
-    return warp_sum(fault);
-  }
-
-  __device__ __forceinline__ void drop_weak_groups() const {
-    const int groups = picking_.routing.groups, size = experts_ / groups;
-    for (int group = lane_index(); group < groups; group += kWarp) {
-      float best = -INFINITY, second = -INFINITY;
-      for (int i = group * size; i < (group + 1) * size; ++i) {
-        second = fmaxf(second, fminf(best, ranks_[i]));
-        best = fmaxf(best, ranks_[i]);
-      }
-      spare_[group] = size > 1 ? best + second : best;
-    }
-    __syncwarp();
-    for (int group = lane_index(); group < groups; group += kWarp) {
-      int better = 0;
-      for (int other = 0; other < groups; ++other)
-        better += spare_[other] > spare_[group] || (spare_[other] == spare_[group] && other < group);
-      for (int i = 0; i < size && better >= picking_.routing.kept_groups; ++i)
-        ranks_[group * size + i] = -INFINITY;
-    }
-    __syncwarp();
-  }
-
-  // Of equals, the earlier wins. One that is taken has NaN for its rank.
-  __device__ __forceinline__ int take_best() const {
-    float best = -INFINITY;
-    int found = INT_MAX;
-    for (int i = lane_index(); i < experts_; i += kWarp) {
-      if (ranks_[i] > best || (ranks_[i] == best && found == INT_MAX)) best = ranks_[i], found = i;
-    }
-    const float top = warp_max(best);
-    const int expert = __reduce_min_sync(kAllLanes, best == top ? found : INT_MAX);
-    if (expert == found) ranks_[expert] = NAN;
-    return expert;
-  }
-
-  const Picking& picking_;
-  const int experts_;
-  float *const scores_, *const ranks_, *const spare_;
-};
-
 __global__ void __launch_bounds__(kWarp) pick_kernel(const __grid_constant__ Picking picking) {
   begin_kernel();
   Picker(picking).run(blockIdx.x);
@@ -215,7 +121,7 @@ void launch_route(Stream& stream, int rows, const float* values, int width, int 
 }
 
 void launch_pick(Stream& stream, int rows, const Picking& picking) {
-  stream.launch(pick_kernel, {dim3(rows), kWarp, Picker::kArrays * picking.experts * sizeof(float)}, picking);
+  stream.launch(pick_kernel, {dim3(rows), kWarp, Picker::shared_bytes(picking)}, picking);
 }
 
 void launch_combine(Stream& stream, int rows, const Combination& combination) {
@@ -229,6 +135,7 @@ void launch_combine_picked(Stream& stream, int rows, const Combination& combinat
 
 void load_mixture_kernels() {
   load_grouped_gemm_kernels();
+  load_miss_kernels();
   load_kernel(route_kernel<4, 1>);
   load_kernel(route_kernel<8, 8>);
   load_kernel(pick_kernel);

@@ -1,7 +1,7 @@
 // The kernels around the layers, and those that pass rows to the CPU and back.
 #include <algorithm>
 
-#include "cuda/block.cuh"
+#include "cuda/flags.cuh"
 #include "quant/group.h"
 
 namespace ntx::cuda {
@@ -26,12 +26,6 @@ __global__ void fetch_kernel(const __grid_constant__ TransferArguments arguments
   const size_t i = blockIdx.x * blockDim.x + threadIdx.x;
   if (16 * i < transfer.bytes)
     static_cast<uint4*>(transfer.to)[i] = __ldcv(static_cast<const uint4*>(transfer.from) + i);
-}
-
-__device__ __forceinline__ void raise_flag(Flag flag) {
-  __threadfence_system();
-  __syncthreads();
-  if (threadIdx.x == 0) store_for_host(flag.word, flag.ticket);
 }
 
 __global__ void __launch_bounds__(kWideThreads) post_kernel(const TransferArguments arguments) {
@@ -96,11 +90,15 @@ __global__ void __launch_bounds__(kWideThreads) send_kernel(const SendArguments 
   raise_flag({arguments.mailbox.sent, arguments.mailbox.ticket});
 }
 
+struct AwaitArguments {
+  Flag flag;
+  Patience patience;
+};
+
 // One thread polls, since each look is a read over the link that weights are using.
-__global__ void await_kernel(const Flag flag) {
+__global__ void await_kernel(const AwaitArguments arguments) {
   begin_kernel();
-  while (load_from_host(flag.word) != flag.ticket) {
-  }
+  await_flag(arguments.flag, arguments.patience);
 }
 
 struct ReceiveArguments {
@@ -123,7 +121,9 @@ __global__ void receive_kernel(const ReceiveArguments arguments) {
 
 }  // namespace
 
-void launch_await(Stream& stream, Flag flag) { stream.launch(await_kernel, {dim3(1), 1}, flag); }
+void launch_await(Stream& stream, Flag flag, const Patience& patience) {
+  stream.launch(await_kernel, {dim3(1), 1}, {flag, patience});
+}
 
 void launch_post(Stream& stream, std::span<const Transfer> transfers, Flag flag) {
   stream.launch(post_kernel, {dim3(1), kWideThreads}, TransferArguments(transfers, flag));
@@ -151,7 +151,6 @@ void launch_send(Stream& stream, const InputView& input, const Mailbox& mailbox)
 void launch_receive(Stream& stream, int rows, const Mailbox& mailbox, std::span<const Product> products) {
   const ProductList list =
       list_products(products, [](const Product& each) { return ceil_div(each.rows, kThreads); });
-  launch_await(stream, {mailbox.answered, mailbox.ticket});
   stream.launch(receive_kernel, {dim3(list.blocks(), rows), kThreads}, {list, mailbox.outputs});
 }
 

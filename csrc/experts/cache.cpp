@@ -114,11 +114,21 @@ void ExpertCache::finish_loading() {
 }
 
 void ExpertCache::assign(ExpertTier tier, Slot& slot, int expert) {
-  if (tier == kOnDevice) on_device_ += (expert != kNobody) - (slot.expert != kNobody), ++device_changes_;
+  if (tier == kOnDevice) on_device_ += (expert != kNobody) - (slot.expert != kNobody);
+  note_move(slot.expert), note_move(expert);
   if (slot.expert != kNobody) entries_[slot.expert].slots[tier] = nullptr;
   slot.expert = expert;
   slot.read = nullptr;
   if (expert != kNobody) entries_[expert].slots[tier] = &slot;
+}
+
+void ExpertCache::note_move(int expert) {
+  if (expert != kNobody && !std::exchange(entries_[expert].moved, true)) moved_.push_back(expert);
+}
+
+std::vector<int> ExpertCache::take_moved() {
+  for (const int expert : moved_) entries_[expert].moved = false;
+  return std::exchange(moved_, {});
 }
 
 void ExpertCache::release_all() {
@@ -145,6 +155,7 @@ void ExpertCache::lend(Executor& executor, int loans) {
       std::swap(weakest_slot->expert, on_device->expert);
       for (Slot* slot : {weakest_slot, on_device}) {
         if (slot->expert != kNobody) entries_[slot->expert].slots[kOnDevice] = slot;
+        note_move(slot->expert);
       }
     }
     hand_over(kOnDevice, *on_device, *in_ram);
@@ -256,11 +267,30 @@ bool ExpertCache::has_arrived(int expert) const {
   return slot && (!slot->read || slot->read->done);
 }
 
+ExpertCache::Slot* ExpertCache::outranked_by(int expert) {
+  Slot* slot = tier(expert) == kInRam ? weakest(kOnDevice, *entries_[expert].pool) : nullptr;
+  return slot && worth(kOnDevice, *slot) + kPromotionMargin <= usage_.outlook(expert) ? slot : nullptr;
+}
+
+size_t ExpertCache::trade(Executor& executor, int expert) {
+  release_all();
+  Slot *from = entries_[expert].slots[kInRam], *to = outranked_by(expert);
+  if (!to) return 0;
+  const int other = to->expert;
+  const size_t bytes = entries_[expert].pool->slot_bytes;
+  link_.order(executor.queue(), std::max({from->filled, from->copied, to->filled}));
+  executor.exchange({to->data, from->data, bytes});
+  if (other != kNobody && entries_[other].slots[kInRam])
+    assign(kInRam, *entries_[other].slots[kInRam], kNobody);
+  assign(kOnDevice, *to, expert);
+  assign(kInRam, *from, other);
+  return 2 * bytes;
+}
+
 size_t ExpertCache::promote(int expert) {
   Entry& entry = entries_[expert];
-  if (tier(expert) != kInRam) return 0;
-  Slot *from = entry.slots[kInRam], *to = weakest(kOnDevice, *entry.pool), *refuge = nullptr;
-  if (!to || worth(kOnDevice, *to) + kPromotionMargin > usage_.outlook(expert)) return 0;
+  Slot *from = entry.slots[kInRam], *to = outranked_by(expert), *refuge = nullptr;
+  if (!to) return 0;
 
   const size_t bytes = entry.pool->slot_bytes;
   entry.held[kInRam] = entry.held[kOnDevice] = true;

@@ -41,11 +41,13 @@ class ExpertCache {
   // Moves an expert from RAM to the device, if it is clearly likelier than one there. Returns the bytes that
   // this puts on the link.
   size_t promote(int expert);
+  // The same between passes, where RAM holds all the others: the two trade places on the executor's queue.
+  size_t trade(Executor& executor, int expert);
   // Between passes, and just before the Loans move: the least likely experts go with the slots that are lent.
   void lend(Executor& executor, int loans);
   bool all_on_device() const { return on_device_ == int(entries_.size()); }
-  // It grows whenever an expert comes to the device, leaves it or moves on it.
-  uint64_t device_changes() const { return device_changes_; }
+  // The experts that have come to a slot or left one since the last call.
+  std::vector<int> take_moved();
   bool reads_drive() const { return reads_drive_; }
   size_t bytes_read() const { return bytes_read_; }
 
@@ -65,7 +67,7 @@ class ExpertCache {
   struct Entry {
     Pool* pool = nullptr;
     Slot* slots[2] = {};
-    bool held[2] = {};
+    bool held[2] = {}, moved = false;
   };
 
   // The two places of a slot that can be lent. One is always closed.
@@ -79,6 +81,8 @@ class ExpertCache {
   void release_all();
   void fill(const ExpertPool& plan, Pool& pool, Loader& loader);
   void assign(ExpertTier tier, Slot& slot, int expert);
+  void note_move(int expert);
+  Slot* outranked_by(int expert);
   float worth_in_ram(int expert) const;
   float worth(ExpertTier tier, const Slot& slot) const;
   Slot* weakest(ExpertTier tier, Pool& pool);
@@ -95,8 +99,7 @@ class ExpertCache {
   std::vector<Entry> entries_;
   std::vector<Twins> twins_;
   int layer_ = 0, on_device_ = 0;
-  uint64_t device_changes_ = 0;
-  std::vector<int> held_;
+  std::vector<int> held_, moved_;
   std::vector<Slot*> reading_;
   size_t bytes_read_ = 0;
   bool reads_drive_ = false;

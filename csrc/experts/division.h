@@ -23,10 +23,10 @@ class Divider {
   // Promotions get a small part of the link's time, and half of what demand leaves idle.
   bool can_promote(size_t slot_bytes);
   void promoted(size_t bytes);
+  double link_seconds(size_t bytes) const;
 
  private:
   double cpu_rate(int rows) const;
-  double link_seconds(size_t bytes) const;
 
   const std::vector<SharedRates> rates_;
   double link_free_at_ = 0, credited_at_ = host_stamp()();

@@ -26,6 +26,7 @@ class Link {
     fence(ticket).wait_on_host();
     finished_ = ticket;
   }
+  Ticket latest() const { return marked_; }
   // `consumer` is always the same queue.
   void order(Queue& consumer, Ticket ticket) {
     if (ticket <= greater(finished_, ordered_)) return;

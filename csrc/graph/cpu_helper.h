@@ -28,6 +28,8 @@ class CpuHelper {
   Mailbox submit(Attention attention, std::shared_ptr<const cpu::EarlyPages> pages);
   // Work whose input is in host memory already. Returns the flag that says it is done.
   Flag submit(std::function<void(cpu::Multiplier&)> work);
+  // A job that waits for anything must end when this is true.
+  bool is_dropping() const { return dropping_; }
   // Drops the jobs of an abandoned pass. The device's queue must be idle.
   void reset();
 

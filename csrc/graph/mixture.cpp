@@ -35,16 +35,16 @@ Mixture::Offsets::Offsets(const Network& network, const Limits& limits) {
 
 size_t Mixture::device_bytes(const Network& network, const Limits& limits) {
   if (network.routed.empty()) return 0;
-  const size_t listed = network.routed.size() * network.routed[0].experts * sizeof(ExpertJob);
-  return Offsets(network, limits).values * sizeof(float) + listed;
+  const size_t listed = network.routed.size() * network.routed[0].experts * sizeof(ListedExpert);
+  return Offsets(network, limits).values * sizeof(float) + listed + Misses::device_bytes(network);
 }
 
 size_t Mixture::host_bytes(const Network& network, const Limits& limits) {
   if (network.routed.empty()) return 0;
-  constexpr size_t kBookkeeping = 512;  // for each expert: its entry, its slots, and its part in loading
+  constexpr size_t kBookkeeping = 640;  // for each expert: its entry, its slots, and its part in loading
   const size_t layers = network.routed.size();
   const size_t routes = (layers + 2) * limits.max_rows * network.routed[0].active * sizeof(int);
-  return Offsets(network, limits).end * sizeof(float) + routes +
+  return Offsets(network, limits).end * sizeof(float) + routes + Misses::host_bytes(network) +
          kBookkeeping * layers * network.routed[0].experts;
 }
 
@@ -61,13 +61,15 @@ Mixture::Mixture(Device& device, Source& source, const ModelLayout& layout, cons
       activations_(activations),
       at_(layout.network, layout.limits),
       host_(device, at_.end * sizeof(float)),
-      device_memory_(device.allocate(device_bytes(layout.network, layout.limits))),
+      device_memory_(device.allocate(device_bytes(layout.network, layout.limits) -
+                                     Misses::device_bytes(layout.network))),
       drained_{device.create_fence(), device.create_fence()},
       usage_(experts_),
       link_(device, trace),
       cache_(device, source, experts_, usage_, link_, loans, loader, trace),
       routes_(experts_.experts, experts_.active),
-      divider_(layout.experts.rates) {
+      divider_(layout.experts.rates),
+      link_pace_(device.link_pace()) {
   for (const Operation& operation : std::span(layout.network.operations).first(layout.network.draft_start))
     own_layers_ += std::holds_alternative<Route>(operation);
   const size_t transit_bytes = layout.experts.transit_bytes;
@@ -95,12 +97,10 @@ void Mixture::settle() {
   if (landing_) landing_->settle();
 }
 
-void Mixture::start(CpuHelper* helper) {
+void Mixture::start(Device& device, CpuHelper* helper) {
   cache_.finish_loading();
   if (transit_ && !layout_.experts.rates.empty()) helper_ = helper;
-  most_picked_rows_ = routing_ ? kMostPickedRows : 0;
-  for (layer_ = 0; routing_ && layer_ < routed_count(); ++layer_)
-    most_picked_rows_ = lesser(most_picked_rows_, routing_->most_picked_rows(work(false)));
+  if (routing_ && !reads_drive()) prepare_picking(device);
   all_routes_.reserve(size_t(routed_count()) * layout_.limits.max_rows * experts_.active);
 }
 
@@ -121,8 +121,9 @@ RowWork Mixture::scoring(const RoutedLayer& layer, float* logits) const {
 void Mixture::route(int layer) {
   layer_ = layer, started_ = 0;
   if (early_.empty()) waves_ = 0;
-  predicts_ = !picked_ && layout_.experts.predicted > 0 && reads_drive() && rows_ <= kMostPredictedRows &&
-              layer + 1 < own_layers_;
+  predicts_ = serves_misses_ ? misses_->predicts(layer)
+                             : layout_.experts.predicted > 0 && reads_drive() &&
+                                   rows_ <= kMostPredictedRows && layer + 1 < own_layers_;
   const size_t count = size_t(rows_) * experts_.experts;
   const int width = layout_.network.width(routed().input);
   float *logits = device_memory_->as<float>() + at_.logits, *values = activations_.buffer(routed().input);
@@ -133,8 +134,9 @@ void Mixture::route(int layer) {
                        weights_.vector(own.router_bias), logits + ahead * count, own.router_norm.epsilon});
   }
   const Transfer transfers[] = {
-      {host_.as<float>() + at_.logits, logits,
-       routing_ && !predicts_ ? 0 : routers.size() * count * sizeof(float)},
+      serves_misses_ ? misses_->prediction(layer, logits + count)
+                     : Transfer{host_.as<float>() + at_.logits, logits,
+                                routing_ && !predicts_ ? 0 : routers.size() * count * sizeof(float)},
       {picks(host_), picks(*device_memory_), routing_ ? sizeof(Pick) * rows_ * experts_.active : 0},
       {host_.as<float>() + at_.values, values, shares() ? sizeof(float) * rows_ * width : 0}};
   trace_.time("compute", "router", 0, &executor_.queue(), [&] {
@@ -144,10 +146,10 @@ void Mixture::route(int layer) {
       if (routed(ahead).routing.softplus)
         executor_.compute_rows(scoring(routed(ahead), routers[ahead].logits));
     }
-    if (routing_) {
-      routing_->pick({routed().routing, logits, weights_.vector(routed().selection_bias), experts_.experts,
-                      experts_.active, picks(*device_memory_)});
-    }
+    const Picking picking{routed().routing, logits,          weights_.vector(routed().selection_bias),
+                          experts_.experts, experts_.active, picks(*device_memory_)};
+    if (serves_misses_) return routing_->deal(picking, misses_->work(layer), transfers);
+    if (routing_) routing_->pick(picking);
     if (!picked_) executor_.post(transfers, {host_.as<uint32_t>() + at_.flag, ++ticket_});
   });
 }

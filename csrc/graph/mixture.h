@@ -4,7 +4,7 @@
 #include "experts/division.h"
 #include "experts/landing.h"
 #include "experts/routes.h"
-#include "graph/cpu_helper.h"
+#include "graph/misses.h"
 #include "graph/program.h"
 
 namespace ntx {
@@ -31,12 +31,13 @@ class Mixture {
   ~Mixture();
 
   // `helper` may be null. It must be idle before this is destroyed.
-  void start(CpuHelper* helper);
-  // Returns whether the layers' steps only queue work that is the same for every pass of so many rows.
-  bool begin_pass(int rows);
+  void start(Device& device, CpuHelper* helper);
+  // Returns whether the layers' steps only queue work that is the same for every pass of its kind and rows.
+  // Without `has_helper`, other work of the pass needs the CPU's threads between the layers.
+  bool begin_pass(Pass& pass, bool has_helper);
   // Once a pass is queued, and once it has ended.
   void fetch_routes();
-  void end_pass(bool drafts);
+  void end_pass();
   // A layer's three steps. The first does not wait, and only the last changes the layer's input.
   void route(int layer);
   void run_experts();
@@ -86,11 +87,15 @@ class Mixture {
   bool splits() const { return helper_ && rows_ <= CpuHelper::kMaxRows; }
   Pick* picks(const Memory& memory) const {
     return reinterpret_cast<Pick*>(memory.as<float>() + at_.picks) +
-           (picked_ ? layer_ * rows_ * experts_.active : 0);
+           (picked_ ? layer_ * pick_stride(rows_, experts_.active) : 0);
   }
-  ExpertJob* listed() const { return reinterpret_cast<ExpertJob*>(device_memory_->as<float>() + at_.values); }
-  void list_experts();
+  ListedExpert* listed() const {
+    return reinterpret_cast<ListedExpert*>(device_memory_->as<float>() + at_.values);
+  }
+  void prepare_picking(Device& device);
+  void list_moved_experts();
   void run_picked();
+  void trade_experts();
   void note_routes();
   void send_next_layer();
   void deal_early(std::vector<int>& in_ram);
@@ -135,7 +140,12 @@ class Mixture {
   ExpertCounts counts_;
   std::vector<int> all_routes_;
   int most_picked_rows_ = 0;
-  uint64_t listed_at_ = 0;   // in the cache's changes
+  std::vector<ListedExpert> listed_;  // as the device has them
+  std::optional<Misses> misses_;
+  const double link_pace_;
+  RowRange pass_layers_;
+  bool serves_misses_ = false;
+  double began_at_ = 0, trading_seconds_ = 0;
   bool picked_ = false;      // in the pass under way, the device finds its experts by itself
   std::vector<Wave> early_;  // sent during the layer before
 

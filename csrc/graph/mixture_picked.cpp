@@ -1,46 +1,118 @@
-// Short passes of a mixture whose experts are all on the device. The host has no part in any layer, and
-// learns the routes afterwards.
+// Short passes of a mixture whose experts are all on the device or in RAM. The calling thread has no part in
+// any layer, and learns the routes afterwards.
+#include <algorithm>
+
 #include "graph/mixture.h"
 
 namespace ntx {
+namespace {
 
-bool Mixture::begin_pass(int rows) {
+constexpr size_t kMostSingleUploads = 16;
+// Experts trade places while the host prepares the next pass, and for a small part of a pass's time beyond.
+constexpr double kGapSeconds = 150e-6, kTradingShare = 0.05;
+
+}  // namespace
+
+void Mixture::prepare_picking(Device& device) {
+  std::vector<Misses::Layer> layers;
+  most_picked_rows_ = lesser(kMostPickedRows, kMostPickedPlaces / experts_.active);
+  for (layer_ = 0; layer_ < routed_count(); ++layer_) {
+    most_picked_rows_ = lesser(most_picked_rows_, routing_->most_picked_rows(work(false)));
+    layers.push_back(
+        {work(true), first_expert(), routed().routing, layout_.host_vector(routed().selection_bias)});
+  }
+  listed_.resize(size_t(experts_.layer_count()) * experts_.experts);
+  if (transit_)
+    misses_.emplace(device, layout_.network, experts_, std::move(layers), picks(host_), listed(), *transit_,
+                    helper_, trace_);
+}
+
+bool Mixture::begin_pass(Pass& pass, bool has_helper) {
   early_.clear();
-  rows_ = rows;
-  picked_ = rows <= most_picked_rows_ && cache_.all_on_device();
-  if (picked_ && listed_at_ != cache_.device_changes()) list_experts();
+  rows_ = pass.size();
+  pass_layers_ = pass.drafts ? RowRange{own_layers_, routed_count() - own_layers_} : RowRange{0, own_layers_};
+  const bool can_serve = misses_ && (has_helper || !helper_) && pass_layers_.count > 0 && knob("MISSES", 1);
+  picked_ = rows_ <= most_picked_rows_ && (cache_.all_on_device() || can_serve);
+  pass.serves_misses = serves_misses_ = picked_ && !cache_.all_on_device();
+  if (picked_) list_moved_experts();
+  if (serves_misses_) misses_->begin_pass(executor_, pass_layers_, rows_), began_at_ = host_stamp()();
   return picked_;
 }
 
-void Mixture::list_experts() {
-  std::vector<ExpertJob> jobs(size_t(experts_.layer_count()) * experts_.experts);
-  for (int expert = 0; expert < int(jobs.size()); ++expert)
-    jobs[expert] = job({expert, {}}, cache_.on_device(expert, executor_.queue()), false);
-  executor_.queue().copy(listed(), jobs.data(), jobs.size() * sizeof(ExpertJob));
-  executor_.queue().synchronize();
-  listed_at_ = cache_.device_changes();
+void Mixture::list_moved_experts() {
+  const std::vector<int> moved = cache_.take_moved();
+  if (moved.empty()) return;
+  Queue& queue = executor_.queue();
+  link_.order(queue, link_.latest());
+  for (const int expert : moved) {
+    const bool in_ram = cache_.tier(expert) == kInRam;
+    const uint8_t* slot = in_ram ? cache_.in_ram(expert, false) : cache_.on_device(expert, queue);
+    const ExpertJob own = job({expert, {}}, slot, false);
+    ListedExpert& entry = listed_[expert];
+    entry.in_ram = in_ram;
+    for (int part = 0; part < kExpertParts; ++part) {
+      entry.weights[part] = own.weights[part], entry.biases[part] = own.biases[part];
+      entry.scales[part] = own.scales[part];
+      entry.rows[part] = experts_.layers[expert / experts_.experts][part].rows / experts_.experts;
+    }
+    if (misses_) misses_->list(expert, in_ram ? job({expert, {}}, slot, true) : ExpertJob{});
+    if (moved.size() <= kMostSingleUploads) queue.copy(listed() + expert, &entry, sizeof entry);
+  }
+  if (moved.size() > kMostSingleUploads)
+    queue.copy(listed(), listed_.data(), listed_.size() * sizeof(ListedExpert));
 }
 
 void Mixture::run_picked() {
-  const PickedExperts picked{listed() + first_expert(), picks(*device_memory_), experts_.active};
-  trace_.time("compute", "experts", 0, &executor_.queue(),
-              [&] { routing_->run_picked(work(false), picked); });
+  trace_.time("compute", "experts", 0, &executor_.queue(), [&] {
+    if (serves_misses_) return routing_->run_dealt(work(false), misses_->work(layer_));
+    routing_->run_picked(work(false), {listed() + first_expert(), picks(*device_memory_), experts_.active});
+  });
 }
 
 void Mixture::fetch_routes() {
-  if (!picked_) return;
-  const size_t bytes = sizeof(Pick) * routed_count() * rows_ * experts_.active;
+  if (!picked_ || (serves_misses_ && helper_)) return;
+  const size_t bytes = sizeof(Pick) * routed_count() * pick_stride(rows_, experts_.active);
   executor_.collect(
       {}, {{Transfer{host_.as<float>() + at_.picks, device_memory_->as<float>() + at_.picks, bytes}}});
 }
 
-void Mixture::end_pass(bool drafts) {
+void Mixture::end_pass() {
   if (!picked_) return;
-  for (layer_ = drafts ? own_layers_ : 0; layer_ < (drafts ? routed_count() : own_layers_); ++layer_) {
+  if (serves_misses_) {
+    const Misses::Traffic traffic = misses_->end_pass();
+    counts_.cpu_bytes += traffic.cpu_bytes, counts_.link_bytes += traffic.link_bytes;
+  }
+  chosen_.clear();
+  for (layer_ = pass_layers_.first; layer_ < pass_layers_.first + pass_layers_.count; ++layer_) {
     routes_.take(picks(host_), rows_);
     usage_.observe(sets_[layer_], routes_.counts(), rows_);
-    counts_.uses[kOnDevice] += experts_.experts - std::ranges::count(routes_.counts(), 0);
+    for (int index = 0; index < experts_.experts; ++index) {
+      if (routes_.counts()[index] == 0) continue;
+      const bool in_ram = listed_[first_expert() + index].in_ram;
+      ++counts_.uses[in_ram ? kInRam : kOnDevice];
+      if (in_ram) chosen_.push_back(first_expert() + index);
+    }
     note_routes();
+  }
+  if (!chosen_.empty()) trade_experts();
+}
+
+// `chosen_` holds the pass's misses.
+void Mixture::trade_experts() {
+  const double allowed = kGapSeconds + knob("TRADE", 5) * .01 * (host_stamp()() - began_at_);
+  trading_seconds_ = lesser(0.0, trading_seconds_) + allowed;
+  while (trading_seconds_ > 0 && !chosen_.empty()) {
+    const auto likeliest =
+        std::ranges::max_element(chosen_, {}, [&](int expert) { return usage_.outlook(expert); });
+    const int expert = *likeliest;
+    const size_t bytes = cache_.trade(executor_, expert);
+    if (bytes == 0) return;
+    std::erase(chosen_, expert);
+    counts_.link_bytes += int64_t(bytes);
+    const std::chrono::duration<double> seconds(divider_.link_seconds(bytes / 2));  // both ways at once
+    trading_seconds_ -= seconds.count();
+    if (link_pace_ > 0)
+      executor_.queue().delay(std::chrono::duration_cast<std::chrono::microseconds>(seconds));
   }
 }
 

@@ -55,6 +55,7 @@ Model::Model(std::shared_ptr<Device> device, std::shared_ptr<Source> source, Mod
       activations_(*device_, sizes_),
       executor_(device_->create_executor(sizes_.demands)),
       reader_(*device_, *executor_, sizes_.demands, activations_.buffer(layout_.network.logits)) {
+  executor_->set_patience(layout_.stream.timeout);
   if (!layout_.network.tracks.empty())
     recurrent_.emplace(*device_, sizes_.recurrent, layout_.limits.kv_pages);
   const LookUp* look_up = layout_.network.first<LookUp>();
@@ -66,7 +67,7 @@ Model::Model(std::shared_ptr<Device> device, std::shared_ptr<Source> source, Mod
   loader_.reset();
   if (const int threads = layout_.limits.helper_threads)
     helper_.emplace(*device_, sizes_.demands, threads, trace_);
-  if (mixture_) mixture_->start(helper_ ? &*helper_ : nullptr);
+  if (mixture_) mixture_->start(*device_, helper_ ? &*helper_ : nullptr);
   select_program(0, 0);
   reads_drive_ = layout_.matrices[layout_.embed().matrix].rows_c() > 0 ||
                  (look_up && layout_.matrices[look_up->matrix].rows_c() > 0) ||
@@ -167,13 +168,33 @@ void Model::project(const Pass& pass, const Projection& projection) {
   if (!projection.shared.empty()) executor_->receive_outputs(mailbox, projection.shared);
 }
 
-bool Model::begin_steps(const Pass& pass, std::span<const Program::Step> steps) {
-  const bool needs_no_host = !mixture_ || mixture_->begin_pass(pass.size());
+bool Model::begin_steps(Pass& pass, const SharedAttention& attention, std::span<const Program::Step> steps) {
+  const bool needs_no_host = !mixture_ || mixture_->begin_pass(pass, !attention.uses_cpu());
+  if (attention.uses_cpu()) return false;
   if (Program::is_resident(steps)) return !trace_.on();
   if (!needs_no_host || Program::streams(steps) || trace_.on() || pass.size() > kMostPickedRows) return false;
   // A few rows come sooner than launches could hide them.
   if (table_) table_->await();
   return true;
+}
+
+void Model::execute(Pass& pass, const SharedAttention& attention, std::span<const Program::Step> steps,
+                    bool may_repeat, const std::function<void()>& operations, const DrawSource& draws) {
+  try {
+    const bool repeatable = begin_steps(pass, attention, steps) && may_repeat;
+    executor_->run(pass, repeatable, operations, [&] {
+      if (mixture_) mixture_->fetch_routes();
+      if (draws) reader_.queue_draws(draws, pass.logit_rows);
+    });
+  } catch (...) {
+    if (pass.serves_misses && helper_) {
+      // Its job would spin until the next pass, for layers that never come.
+      executor_->queue().synchronize();
+      helper_->reset();
+    }
+    throw;
+  }
+  if (mixture_) mixture_->end_pass();
 }
 
 void Model::run_steps(const Pass& pass, const SharedAttention& attention,
@@ -221,7 +242,6 @@ void Model::run_whole_pass(std::span<const Row> rows, const PageTables& page_tab
   const SharedAttention attention = locate(pass, rows, shares.kv);
   in_step_ = false;
   const bool streams = !program_->round.empty();
-  const bool repeatable = begin_steps(pass, program_->model()) && !attention.uses_cpu() && !meter;
   const auto operations = [&] {
     run_steps(pass, attention, program_->embedding());
     if (meter) meter->observe(executor_->queue());
@@ -238,11 +258,7 @@ void Model::run_whole_pass(std::span<const Row> rows, const PageTables& page_tab
     run_steps(pass, attention, program_->head());
     if (!pass.logit_rows.empty()) reader_.find_best();
   };
-  executor_->run(pass, repeatable, operations, [&] {
-    if (mixture_) mixture_->fetch_routes();
-    if (draws) reader_.queue_draws(draws, pass.logit_rows);
-  });
-  if (mixture_) mixture_->end_pass(false);
+  execute(pass, attention, program_->model(), !meter, operations, draws);
   if (reads_drive_) source_->check_unchanged();
   if (recurrent_) recurrent_->finish();
   in_step_ = true;
@@ -298,10 +314,7 @@ void Model::forward_draft(std::span<const Row> rows, const PageTables& page_tabl
     run_steps(pass, attention, program_->draft());
     if (!pass.logit_rows.empty()) reader_.find_best();
   };
-  executor_->run(pass, begin_steps(pass, program_->draft()), operations, [&] {
-    if (mixture_) mixture_->fetch_routes();
-  });
-  if (mixture_) mixture_->end_pass(true);
+  execute(pass, attention, program_->draft(), true, operations, {});
   in_step_ = true;
   reader_.accept(std::move(pass.logit_rows));
 }

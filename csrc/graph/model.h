@@ -93,7 +93,9 @@ class Model {
   void run_whole_pass(std::span<const Row> rows, const PageTables& page_tables, const DrawSource& draws,
                       CpuShares shares, ResidualMeter* meter, const std::function<void()>& between_layers);
   // Returns whether the pass can be replayed from a recording.
-  bool begin_steps(const Pass& pass, std::span<const Program::Step> steps);
+  bool begin_steps(Pass& pass, const SharedAttention& attention, std::span<const Program::Step> steps);
+  void execute(Pass& pass, const SharedAttention& attention, std::span<const Program::Step> steps,
+               bool may_repeat, const std::function<void()>& operations, const DrawSource& draws);
   void run_steps(const Pass& pass, const SharedAttention& attention, std::span<const Program::Step> steps);
   void project(const Pass& pass, const Projection& projection);
 

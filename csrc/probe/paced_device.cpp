@@ -44,6 +44,7 @@ class PacedDevice final : public Device {
   std::unique_ptr<Queue> create_link_queue() override {
     return std::make_unique<PacedQueue>(*device_, rate_);
   }
+  double link_pace() const override { return rate_; }
 
   std::string name() const override { return device_->name() + " with a paced link"; }
   std::string address() const override { return device_->address(); }

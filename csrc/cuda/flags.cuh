@@ -1,0 +1,29 @@
+// How kernels and the CPU tell each other that their data is complete.
+#pragma once
+
+#include "cuda/block.cuh"
+
+namespace ntx::cuda {
+
+// The whole block calls this.
+__device__ __forceinline__ void raise_flag(Flag flag) {
+  __threadfence_system();
+  __syncthreads();
+  if (threadIdx.x == 0) store_for_host(flag.word, flag.ticket);
+}
+
+// Returns whether it had to wait. Once one kernel has lost patience, the others of the pass soon do.
+__device__ __forceinline__ bool await_flag(Flag flag, const Patience& patience) {
+  constexpr uint64_t kUsualWait = 10'000'000;
+  if (load_from_host(flag.word) == flag.ticket) return false;
+  for (const uint64_t start = nanoseconds(); load_from_host(flag.word) != flag.ticket;) {
+    const uint64_t waited = nanoseconds() - start;
+    if (waited > patience.nanoseconds || (waited > kUsualWait && load_from_host(patience.lost))) {
+      store_for_host(patience.lost, 1);
+      break;
+    }
+  }
+  return true;
+}
+
+}  // namespace ntx::cuda

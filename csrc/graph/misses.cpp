@@ -1,0 +1,238 @@
+#include "graph/misses.h"
+
+#include <algorithm>
+
+#include "cpu/experts.h"
+#include "graph/schedule.h"
+
+namespace ntx {
+namespace {
+
+// In pinned memory, each flag on a cache line of its own. The terms come first in the device's too.
+constexpr size_t kPosted = 128, kServed = 256, kLate = 384;
+constexpr size_t kDeal = 128, kDealt = 256;
+static_assert(sizeof(MissTerms) <= kPosted && sizeof(MissTerms) <= kDeal && sizeof(Deal) <= kDealt - kDeal);
+
+size_t most_places(const Network& network) { return size_t(kMostPickedRows) * network.routed[0].active; }
+size_t pulls_offset(const Network& network) { return kDealt + most_places(network) * sizeof(ListedExpert); }
+
+// Of the logits that predict a layer's picks.
+size_t logits_offset(const Network& network, size_t layer) {
+  return kLate + round_up(network.routed.size() * sizeof(uint32_t), 128) +
+         layer * round_up(network.routed[0].experts * sizeof(float), 128);
+}
+
+template <class T>
+T* at(const Memory& memory, size_t offset) {
+  return reinterpret_cast<T*>(memory.data() + offset);
+}
+
+}  // namespace
+
+size_t Misses::device_bytes(const Network& network) {
+  return pulls_offset(network) + most_places(network) * sizeof(Pull);
+}
+
+size_t Misses::host_bytes(const Network& network) { return logits_offset(network, network.routed.size()); }
+
+Misses::Misses(Device& device, const Network& network, const ExpertLayout& layout, std::vector<Layer> layers,
+               const Pick* picks, const ListedExpert* listed, const Memory& transit, CpuHelper* helper,
+               Trace& trace)
+    : network_(network),
+      layout_(layout),
+      layers_(std::move(layers)),
+      picks_(picks),
+      listed_(listed),
+      transit_(transit),
+      helper_(helper),
+      trace_(trace),
+      link_pace_(float(device.link_pace())),
+      host_(device, host_bytes(network)),
+      device_(device.allocate(device_bytes(network))),
+      in_ram_(size_t(layout.layer_count()) * layout.experts),
+      shares_(kMostPickedRows),
+      predictor_(layout.experts, layout.active) {
+  const SharedRates rates = helper ? layout.options.rates[0] : SharedRates{1, 0, 1};
+  for (Shares& shares : shares_)
+    shares.fill(int(std::lround(MissCut::kWhole * rates.link / (rates.link + rates.cpu))));
+}
+
+MissTerms& Misses::terms() const { return *host_.as<MissTerms>(); }
+
+const Pick* Misses::picks(int layer) const { return picks_ + layer * pick_stride(rows_, layout_.active); }
+
+int Misses::part_rows(int layer, int part) const {
+  const ExpertWork& work = layers_[layer].on_cpu;
+  return part == kDown ? work.width : part == kGate || work.activation.is_gated() ? work.ffn_width : 0;
+}
+
+size_t Misses::row_bytes(int layer, int part) const {
+  const ExpertWork& work = layers_[layer].on_cpu;
+  if (part_rows(layer, part) == 0) return 0;
+  return block_shape(work.types[part]).bytes_for(part == kDown ? work.ffn_width : work.width);
+}
+
+void Misses::begin_pass(Executor& executor, RowRange layers, int rows) {
+  pass_layers_ = layers, rows_ = rows;
+  terms().first_ticket += uint32_t(layers_.size());
+  std::ranges::copy(shares_[rows - 1], terms().shares);
+  std::fill_n(at<uint32_t>(host_, kLate), layers_.size(), 0);
+  // An old ticket must not pass for a new one.
+  std::atomic_ref(*at<uint32_t>(host_, kPosted)) = terms().first_ticket - 1;
+  executor.collect({}, {{Transfer{device_->data(), &terms(), sizeof(MissTerms)}}});
+  if (helper_) served_all_ = helper_->submit([this](cpu::Multiplier& multiplier) { serve(multiplier); });
+}
+
+bool Misses::predicts(int layer) const {
+  return helper_ && rows_ == 1 && layer + 1 < pass_layers_.first + pass_layers_.count && knob("PREDICT", 1);
+}
+
+Transfer Misses::prediction(int layer, const float* logits) const {
+  if (!predicts(layer)) return {};
+  return {at<float>(host_, logits_offset(network_, layer + 1)), logits, layout_.experts * sizeof(float)};
+}
+
+MissWork Misses::work(int layer) const {
+  MissWork work{};
+  work.layer = layer, work.active = layout_.active;
+  work.terms = device_->as<MissTerms>();
+  work.experts = listed_ + layers_[layer].first_expert;
+  work.deal = at<Deal>(*device_, kDeal);
+  work.pulls = at<Pull>(*device_, pulls_offset(network_));
+  work.dealt = at<ListedExpert>(*device_, kDealt);
+  work.transit = transit_.data(), work.transit_bytes = layout_.options.transit_bytes;
+  work.link_pace = link_pace_;
+  for (int part = 0; part < kExpertParts; ++part) work.row_bytes[part] = uint32_t(row_bytes(layer, part));
+  if (!helper_) return work;
+  work.posted = at<uint32_t>(host_, kPosted), work.served = at<uint32_t>(host_, kServed);
+  work.late = at<uint32_t>(host_, kLate) + layer;
+  std::ranges::copy(layers_[layer].on_cpu.outputs, work.cpu_outputs);
+  return work;
+}
+
+void Misses::find_misses(int layer, std::vector<int>& places) const {
+  const Pick* own = picks(layer);
+  places.clear();
+  for (int place = 0; place < rows_ * layout_.active; ++place) {
+    if (job(layer, own[place].expert).weights[kGate]) places.push_back(place);
+  }
+  if (rows_ > 1) std::ranges::sort(places, {}, [&](int place) { return own[place].expert; });
+}
+
+// The rows that the share leaves to the CPU, if any.
+void Misses::add_product(int layer, const ExpertJob& job, int part, int place, int share) {
+  const ExpertWork& work = layers_[layer].on_cpu;
+  const int rows = part_rows(layer, part), first = MissCut::rows(part, rows, share);
+  if (first == rows) return;
+  products_.push_back({job.weights[part] + first * row_bytes(layer, part), work.types[part], rows - first,
+                       job.biases[part] ? job.biases[part] + first : nullptr,
+                       work.outputs[part] + size_t(place) * rows + first, rows, false, job.scales[part]});
+}
+
+void Misses::serve(cpu::Multiplier& multiplier) {
+  const std::atomic_ref posted(*at<uint32_t>(host_, kPosted)), served(*at<uint32_t>(host_, kServed));
+  for (int layer = pass_layers_.first; layer < pass_layers_.first + pass_layers_.count; ++layer) {
+    // The device does not wait in a layer without misses, so it may be further on.
+    const std::function<bool()> ready = [&, wanted = ticket(layer)] {
+      return int32_t(posted.load(std::memory_order_acquire) - wanted) >= 0 || helper_->is_dropping();
+    };
+    if (layer > pass_layers_.first && predicts(layer - 1)) warm(multiplier, layer, ready);
+    for (Spinner spinner; !ready();) spinner.pause();
+    if (helper_->is_dropping()) return;
+    find_misses(layer, places_);
+    const int share = terms().shares[MissTerms::bucket(int(places_.size()))];
+    if (places_.empty() || share == MissCut::kWhole) continue;
+    layout_.stream.stumble(nullptr);
+    expand(multiplier, layer, share);
+    if (share < MissCut::kThird) contract(multiplier, layer, share);
+    served.store(ticket(layer), std::memory_order_release);
+  }
+}
+
+void Misses::warm(cpu::Multiplier& multiplier, int layer, const std::function<bool()>& ready) {
+  const Layer& own = layers_[layer];
+  places_.resize(layout_.active);
+  predictor_.select(own.routing, own.selection_bias, at<float>(host_, logits_offset(network_, layer)),
+                    places_);
+  std::erase_if(places_, [&](int index) { return !job(layer, index).weights[kGate]; });
+  const int share = terms().shares[MissTerms::bucket(int(places_.size()))];
+  for (const bool down : {false, true}) {
+    products_.clear();
+    for (const int index : places_) {
+      for (int part = down ? kDown : kGate; part <= (down ? kDown : kUp); ++part)
+        add_product(layer, job(layer, index), part, 0, share);
+    }
+    if (!products_.empty()) multiplier.warm(products_, down ? own.on_cpu.ffn_width : own.on_cpu.width, ready);
+  }
+}
+
+void Misses::expand(cpu::Multiplier& multiplier, int layer, int share) {
+  const ExpertWork& work = layers_[layer].on_cpu;
+  products_.clear(), inputs_.clear();
+  for (const int place : places_) {
+    for (const int part : {kGate, kUp})
+      add_product(layer, job(layer, picks(layer)[place].expert), part, place, share);
+    inputs_.resize(products_.size(), {place / layout_.active, 1});
+  }
+  trace_.time("CPU share", "experts", trace_.on() ? weight_bytes(products_, work.width) : 0, nullptr, [&] {
+    multiplier.set_input(cpu::expanding_input(work), rows_);
+    multiplier.multiply(products_, inputs_.data());
+  });
+}
+
+void Misses::contract(cpu::Multiplier& multiplier, int layer, int share) {
+  const ExpertWork& work = layers_[layer].on_cpu;
+  Input input = cpu::contracting_input(work);
+  if (!work.activation.is_fused()) {
+    // Not in place, since the device gates its own copy.
+    gated_.resize(size_t(rows_) * layout_.active * work.ffn_width);
+    input.values = gated_.data();
+    for (const int place : places_) {
+      RowWork gating = work.gating(place);
+      gating.operands[0].data = &gated_[size_t(place) * work.ffn_width];
+      cpu::run_alone(gating, 1);
+    }
+  }
+  for (size_t first = 0; first < places_.size(); first += multiplier.max_rows()) {
+    const int count = lesser(multiplier.max_rows(), int(places_.size() - first));
+    products_.clear(), inputs_.clear();
+    for (int i = 0; i < count; ++i) {
+      const int place = places_[first + i];
+      add_product(layer, job(layer, picks(layer)[place].expert), kDown, place, share);
+      inputs_.resize(products_.size(), {i, 1});
+    }
+    trace_.time("CPU share", "experts", trace_.on() ? weight_bytes(products_, work.ffn_width) : 0, nullptr,
+                [&] {
+                  multiplier.set_input(input, count, &places_[first]);
+                  multiplier.multiply(products_, inputs_.data());
+                });
+  }
+}
+
+Misses::Traffic Misses::end_pass() {
+  for (Spinner spinner; helper_ && !served_all_.raised();) spinner.pause();
+  Traffic traffic;
+  for (int layer = pass_layers_.first; layer < pass_layers_.first + pass_layers_.count; ++layer) {
+    find_misses(layer, places_);
+    if (places_.empty()) continue;
+    const int bucket = MissTerms::bucket(int(places_.size())), share = terms().shares[bucket];
+    const size_t experts = places_.size() - std::ranges::unique(places_, {}, [&](int place) {
+                                              return picks(layer)[place].expert;
+                                            }).size();
+    for (int part = 0; part < kExpertParts; ++part) {
+      const int rows = part_rows(layer, part), linked = MissCut::rows(part, rows, share);
+      traffic.link_bytes += int64_t(experts * linked * row_bytes(layer, part));
+      traffic.cpu_bytes += int64_t(experts * (rows - linked) * row_bytes(layer, part));
+    }
+    int& next = shares_[rows_ - 1][bucket];
+    if (helper_) next = std::clamp(next + (at<uint32_t>(host_, kLate)[layer] ? 1 : -1), 0, +MissCut::kWhole);
+  }
+  if (knob("SHOW", 0)) {
+    for (int s : shares_[rows_ - 1]) printf("%d ", s);
+    printf("\n");
+    fflush(stdout);
+  }  // KNOB
+  return traffic;
+}
+
+}  // namespace ntx

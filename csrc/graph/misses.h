@@ -1,0 +1,87 @@
+#pragma once
+
+#include "experts/layout.h"
+#include "experts/routes.h"
+#include "graph/cpu_helper.h"
+#include "graph/network.h"
+
+namespace ntx {
+
+// The host's side of a pass in which the device finds its experts by itself, though some are in RAM.
+//
+// For each layer the device posts its picks, and takes its share of each miss over the link while the CPU
+// computes the rest. Whichever of them was late gets a little less in the next pass. Until the next picks
+// come, the CPU fetches the experts that the next layer's router would choose from this layer's input.
+class Misses {
+ public:
+  struct Layer {
+    ExpertWork on_cpu;
+    int first_expert;
+    Routing routing;
+    const float* selection_bias;
+  };
+  struct Traffic {
+    int64_t cpu_bytes = 0, link_bytes = 0;
+  };
+
+  static size_t device_bytes(const Network& network);
+  static size_t host_bytes(const Network& network);
+  // `helper` may be null.
+  Misses(Device& device, const Network& network, const ExpertLayout& layout, std::vector<Layer> layers,
+         const Pick* picks, const ListedExpert* listed, const Memory& transit, CpuHelper* helper,
+         Trace& trace);
+
+  // Between passes. `job` has no weights unless the expert is in RAM.
+  void list(int expert, const ExpertJob& job) { in_ram_[expert] = job; }
+  void begin_pass(Executor& executor, RowRange layers, int rows);
+  bool predicts(int layer) const;
+  // Posts the next layer's logits, if this one predicts.
+  Transfer prediction(int layer, const float* logits) const;
+  MissWork work(int layer) const;
+  // Once the device has finished.
+  Traffic end_pass();
+
+ private:
+  using Shares = std::array<int, MissTerms::kMostCounted>;
+
+  uint32_t ticket(int layer) const { return terms().first_ticket + layer; }
+  MissTerms& terms() const;
+  const Pick* picks(int layer) const;
+  const ExpertJob& job(int layer, int index) const { return in_ram_[layers_[layer].first_expert + index]; }
+  int part_rows(int layer, int part) const;
+  size_t row_bytes(int layer, int part) const;
+  // The places, with those of one expert together.
+  void find_misses(int layer, std::vector<int>& places) const;
+  void add_product(int layer, const ExpertJob& job, int part, int place, int share);
+  void serve(cpu::Multiplier& multiplier);
+  void warm(cpu::Multiplier& multiplier, int layer, const std::function<bool()>& ready);
+  void expand(cpu::Multiplier& multiplier, int layer, int share);
+  void contract(cpu::Multiplier& multiplier, int layer, int share);
+
+  const Network& network_;
+  const ExpertLayout& layout_;
+  const std::vector<Layer> layers_;
+  const Pick* const picks_;  // where they are posted
+  const ListedExpert* const listed_;
+  const Memory& transit_;
+  CpuHelper* const helper_;
+  Trace& trace_;
+  const float link_pace_;
+  PinnedMemory host_;
+  std::unique_ptr<Memory> device_;
+  std::vector<ExpertJob> in_ram_;
+  std::vector<Shares> shares_;  // for passes of one row, two, and so on
+
+  RowRange pass_layers_;
+  int rows_ = 0;
+  Flag served_all_;
+
+  // The helper's own.
+  Routes predictor_;
+  std::vector<int> places_;
+  std::vector<Product> products_;
+  std::vector<RowRange> inputs_;
+  std::vector<float> gated_;
+};
+
+}  // namespace ntx
