@@ -92,6 +92,7 @@ def _ntx_steps(case: Case, model: Path) -> _Steps:
         "streams": {"stream_counts": answers},
         "sampling": {"sampling": answers},
         "chat": {"short_context": answers, "default_context": lambda: answers("--default-context")},
+        "head": {"head_round": lambda: _figures(case, model, "bench.head_round", model)},
         "agent": {"agent": lambda: agent.measure(case, model, server)},
     }
     return steps[case.work]

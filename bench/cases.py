@@ -41,7 +41,7 @@ class Case:
     draft: str | None = None  # a preset; the case then times rounds of drafting
     streams: int | None = None  # the case then times so many answers at once
     compared: bool = True  # with llama.cpp
-    work: Literal["speed", "streams", "chat", "sampling", "agent"] = "speed"
+    work: Literal["speed", "streams", "chat", "sampling", "agent", "head"] = "speed"
     depths: tuple[int, ...] = (USUAL_DEPTH,)  # of the prompts that decoding follows. The last is compared
     stream_counts: tuple[int, ...] = ()  # for the work "streams"
     skew: float = 0.0  # of a preset's routing
@@ -110,6 +110,7 @@ CASES = (
     _AGENT,
     replace(_AGENT, name="agent-even", skew=0.0),
     _27B_DEEP,
+    Case("27b-head", "qwen3.8-27b", "q4_k_m", work="head", compared=False),
     replace(_27B_DEEP, name="27b-12g-deep", vram=12 * GIB, decode_tokens=32),
     _QWEN4_DEEP,
     replace(_QWEN4_DEEP, name="qwen4-agent", work="agent", skew=REAL_SKEW),

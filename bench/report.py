@@ -108,6 +108,10 @@ def expert_lines(results: Results) -> Iterator[str]:
 
 
 def round_lines(results: Results) -> Iterator[str]:
+    for name, result in results.items():
+        for text, timed in result.get("head_round", {}).get("rounds", {}).items():
+            ratio = timed["round_seconds"] / timed["plain_seconds"]
+            yield f"{name}: among {text} tokens, a round of three guesses takes {ratio:.2f} plain passes."
     for timed in (result["rounds"] for result in results.values() if "rounds" in result):
         plain, wide = timed["streamed_seconds"].values()
         yield f"A streamed pass takes {plain:.3f} s, and {wide / plain:.2f}x that for 64 rows."

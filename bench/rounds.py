@@ -34,23 +34,26 @@ _ACCEPTED = 8
 _REPEATS = 5
 
 
-class _Stage:
+class Stage:
     """Paces the rounds at one size, and has the model draw the path to a deep node of each tree."""
 
     def __init__(self, runner: Runner, draft: Runner) -> None:
-        self.size = 1
+        self.size, self.vocabulary = 1, runner.network.vocab_size
         self.rounds: list[Round] = []
         self._path: list[int] = []
-        draw, likeliest = runner.draw, draft.likeliest
+        forward, draw, likeliest = runner.forward, runner.draw, draft.likeliest
 
-        def staged_draw(wanted: Draw) -> int:
-            token = draw(wanted)
-            return self._path.pop() if self._path else token
+        def staged(token: int) -> int:
+            return self._path.pop() if self._path else token % self.vocabulary
+
+        def staged_forward(*arguments: Any) -> list[int]:
+            return [*map(staged, forward(*arguments))]
 
         def sharpened(count: int, temperature: float, least: float) -> list[list[tuple[int, float]]]:
             return likeliest(count, temperature * _SHARPENING, least)
 
-        vars(runner)["draw"], vars(draft)["likeliest"] = staged_draw, sharpened
+        vars(runner).update(forward=staged_forward, draw=lambda wanted: staged(draw(wanted)))
+        vars(draft)["likeliest"] = sharpened
 
     def order(self, generations: int, room: int) -> Order:
         return Order(min(self.size, room))
@@ -89,7 +92,7 @@ def measure_rounds(opened: OpenedModel, sizes: Sequence[int]) -> dict[str, Any]:
         runner.sharing = Sharing({})
         results["streamed_seconds"] = {rows: _pass_seconds(runner, tokens[:rows]) for rows in (1, 64)}
 
-        stage = _Stage(runner, runner.draft)
+        stage = Stage(runner, runner.draft)
         scheduler = Scheduler(runner, opened.prompts.tokenizer, 1, Speculation(drafters_of(runner), stage))
         settings = AnswerSettings(SamplingSettings(temperature=0), ignore_eos=True)
         scheduler.add(scheduler.prepare(Request(tokens, settings)))

@@ -54,10 +54,11 @@ void forward_layers(Model& model, const py::sequence& python_rows, const PageTab
   model.forward_layers(rows, page_tables, layers);
 }
 
-void forward_draft(Model& model, const py::sequence& python_rows, const PageTables& page_tables) {
+void forward_draft(Model& model, const py::sequence& python_rows, const PageTables& page_tables,
+                   int vocabulary) {
   const std::vector<Row> rows = to_rows(python_rows);
   const py::gil_scoped_release unlocked;
-  model.forward_draft(rows, page_tables);
+  model.forward_draft(rows, page_tables, vocabulary);
 }
 
 void set_by_page(std::span<int> to, const Array<int>& from) {

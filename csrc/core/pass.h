@@ -80,6 +80,7 @@ struct Pass {
   std::vector<GroupPass> groups;
   std::vector<PageAddress> pages;
   Recurrence recurrence;
+  int vocabulary = 0;          // logits are wanted for so many of the first tokens
   bool drafts = false;         // it runs the model's drafting head, not the model
   bool serves_misses = false;  // the device finds its experts by itself, though some are in RAM
 

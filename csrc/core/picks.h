@@ -53,7 +53,7 @@ struct alignas(16) ListedExpert {
 struct PickedExperts {
   const ListedExpert* experts;  // all of the layer's or, without `picks`, each place's
   const Pick* picks;
-  int active;
+  int active, count;  // of the layer's experts, if they are listed
 };
 
 constexpr int kMostPickedRows = 16, kMostPickedPlaces = 512;
@@ -123,7 +123,7 @@ class DeviceRouting {
   // The longest pass for which the others can be called. They give the bits that jobs would.
   virtual int most_picked_rows(const ExpertWork& work) const = 0;
   virtual void run_picked(const ExpertWork& work, const PickedExperts& picked) = 0;
-  // In place of pick(). It then makes the transfers, and raises `posted`.
+  // In place of pick(). It makes the transfers, of which the first is of the picks, and raises `posted`.
   virtual void deal(const Picking& picking, const MissWork& misses, std::span<const Transfer> transfers) = 0;
   // In place of run_picked().
   virtual void run_dealt(const ExpertWork& work, const MissWork& misses) = 0;

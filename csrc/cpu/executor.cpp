@@ -178,7 +178,7 @@ void CpuExecutor::find_best(const float* logits, int* best) {
     const float* values = logits + size_t(row) * demands_.vocab_size;
     bool finite = true;
     float peak = -INFINITY;
-    for (int token = 0; token < demands_.vocab_size; ++token) {
+    for (int token = 0; token < pass_->vocabulary; ++token) {
       finite &= std::isfinite(values[token]);
       if (values[token] > peak) [[unlikely]] {
         peak = values[token];

@@ -13,8 +13,9 @@ namespace {
 
 constexpr int kWarps = 4;
 constexpr int kThreads = kWarps * kWarp;
-constexpr int kQueries = 16;  // in a warp
-constexpr int kMaxSplits = kWarp;
+constexpr int kQueries = 16;     // in a warp
+constexpr int kPartsAtOnce = 4;  // that a warp joins, with all their loads in flight
+constexpr int kMaxSplits = kPartsAtOnce * kWarp;
 constexpr int kBlocksPerMultiprocessor = 2;
 constexpr float kNoPeak = -1e30f;  // finite, so that a step with nothing visible changes nothing
 
@@ -30,33 +31,68 @@ struct AttentionArguments {
   }
 };
 
-// One warp normalises and rotates a head, and gives each element to put(index, value).
+// One warp normalises and rotates heads of a row. Loading is apart from the rest, so that loads can overlap.
+template <int Size>
+class Rotator {
+  static constexpr int kEach = Size / 2 / kWarp;
+
+ public:
+  struct Head {
+    float x[kEach], y[kEach];
+  };
+
+  __device__ __forceinline__ Rotator(const AttentionArguments& arguments, int row, const float* norm)
+      : attention_(arguments.attention), normalizes_(norm) {
+    const Rope& rope = attention_.rope;
+    const Rotation* rotations = arguments.pass.rotations + row * arguments.pass.row_rotations + rope.first;
+    NTX_UNROLL for (int i = 0; i < kEach; ++i) by_[i] =
+        pair(i) < rope.pairs ? rotations[pair(i)] : Rotation{1, 0};
+    if (norm) norm_ = load(norm);
+  }
+
+  __device__ __forceinline__ Head load(const float* values) const {
+    Head head;
+    NTX_UNROLL for (int i = 0; i < kEach; ++i) head.x[i] = values[first(i)], head.y[i] = values[second(i)];
+    return head;
+  }
+
+  // Gives each element to put(index, value).
+  template <class Put>
+  __device__ __forceinline__ void rotate(Head head, Put put) const {
+    auto& [x, y] = head;
+    if (normalizes_) {
+      float squares = 0;
+      NTX_UNROLL for (int i = 0; i < kEach; ++i) squares += x[i] * x[i] + y[i] * y[i];
+      const float factor = inverse_rms(warp_sum(squares), Size, attention_.norm_epsilon);
+      NTX_UNROLL for (int i = 0; i < kEach; ++i) x[i] *= factor * norm_.x[i], y[i] *= factor * norm_.y[i];
+    }
+    NTX_UNROLL for (int i = 0; i < kEach; ++i) {
+      put(first(i), x[i] * by_[i].cos - y[i] * by_[i].sin);
+      put(second(i), x[i] * by_[i].sin + y[i] * by_[i].cos);
+    }
+  }
+
+ private:
+  static __device__ __forceinline__ int pair(int i) { return lane_index() + i * kWarp; }
+  __device__ __forceinline__ bool apart(int i) const {
+    return attention_.rope.split_halves && pair(i) < attention_.rope.pairs;
+  }
+  __device__ __forceinline__ int first(int i) const { return pair(i) * (apart(i) ? 1 : 2); }
+  __device__ __forceinline__ int second(int i) const {
+    return first(i) + (apart(i) ? attention_.rope.pairs : 1);
+  }
+
+  const Attention& attention_;
+  const bool normalizes_;
+  Rotation by_[kEach];
+  Head norm_{};
+};
+
 template <int Size, class Put>
 __device__ __forceinline__ void rotate_head(const AttentionArguments& arguments, int row, const float* head,
                                             const float* norm, Put put) {
-  constexpr int kEach = Size / 2 / kWarp;
-  const Rope& rope = arguments.attention.rope;
-  const Rotation* rotations = arguments.pass.rotations + row * arguments.pass.row_rotations + rope.first;
-  float x[kEach], y[kEach], squares = 0;
-  Rotation by[kEach];
-  const auto pair = [&](int i) { return lane_index() + i * kWarp; };
-  const auto apart = [&](int i) { return rope.split_halves && pair(i) < rope.pairs; };
-  const auto first = [&](int i) { return pair(i) * (apart(i) ? 1 : 2); };
-  const auto second = [&](int i) { return first(i) + (apart(i) ? rope.pairs : 1); };
-  NTX_UNROLL for (int i = 0; i < kEach; ++i) {
-    x[i] = head[first(i)], y[i] = head[second(i)];
-    by[i] = pair(i) < rope.pairs ? rotations[pair(i)] : Rotation{1, 0};
-    squares += x[i] * x[i] + y[i] * y[i];
-  }
-  if (norm) {
-    const float factor = inverse_rms(warp_sum(squares), Size, arguments.attention.norm_epsilon);
-    NTX_UNROLL for (int i = 0; i < kEach; ++i) x[i] *= factor * norm[first(i)],
-        y[i] *= factor * norm[second(i)];
-  }
-  NTX_UNROLL for (int i = 0; i < kEach; ++i) {
-    put(first(i), x[i] * by[i].cos - y[i] * by[i].sin);
-    put(second(i), x[i] * by[i].sin + y[i] * by[i].cos);
-  }
+  const Rotator<Size> rotator(arguments, row, norm);
+  rotator.rotate(rotator.load(head), put);
 }
 
 // One warp stores a row's key, or its value, for one KV head.
@@ -124,20 +160,23 @@ struct Joined {
   float sums[kEach] = {};
   float peak, total;
 
-  template <class Load>
-  __device__ __forceinline__ Joined(const Part<Size>* parts, int stride, int count, Load load) {
-    const float2 own = lane_index() < count ? load(&parts[lane_index() * stride].peak) : float2{kNoPeak, 0};
-    peak = warp_max(own.x);
-    const float weight = power_of_two(own.x - peak);
-    total = warp_sum(weight * own.y);
-    constexpr int kAtOnce = 4;  // loads in flight
-    for (int first = 0; first < count; first += kAtOnce) {
-      float2 loaded[kAtOnce][kEach / 2];
-      NTX_UNROLL for (int i = 0; i < kAtOnce; ++i) {
+  __device__ __forceinline__ Joined(const Part<Size>* parts, int stride, int count) {
+    const auto load = [](const float* at) { return *reinterpret_cast<const float2*>(at); };
+    float2 loaded[kPartsAtOnce][kEach / 2];
+    const auto load_from = [&](int first) {
+      NTX_UNROLL for (int i = 0; i < kPartsAtOnce; ++i) {
         const float* from = parts[lesser(first + i, count - 1) * stride].sums + lane_index() * kEach;
         NTX_UNROLL for (int j = 0; j < kEach / 2; ++j) loaded[i][j] = load(from + 2 * j);
       }
-      NTX_UNROLL for (int i = 0; i < kAtOnce; ++i) {
+    };
+    const float2 own = lane_index() < count ? load(&parts[lane_index() * stride].peak) : float2{kNoPeak, 0};
+    load_from(0);
+    peak = warp_max(own.x);
+    const float weight = power_of_two(own.x - peak);
+    total = warp_sum(weight * own.y);
+    for (int first = 0; first < count; first += kPartsAtOnce) {
+      if (first > 0) load_from(first);
+      NTX_UNROLL for (int i = 0; i < kPartsAtOnce; ++i) {
         const float by = __shfl_sync(kAllLanes, lane_index() < count ? weight : 0.0f, first + i);
         NTX_UNROLL for (int j = 0; j < kEach / 2; ++j) {
           sums[2 * j] = fmaf(by, loaded[i][j].x, sums[2 * j]);
@@ -149,6 +188,65 @@ struct Joined {
 
   __device__ __forceinline__ void write(float* to, float factor) const {
     NTX_UNROLL for (int i = 0; i < kEach; ++i) to[lane_index() * kEach + i] = sums[i] * factor;
+  }
+  __device__ __forceinline__ void write(Part<Size>& part) const {
+    write(part.sums, 1);
+    if (lane_index() == 0) part.peak = peak, part.total = total;
+  }
+};
+
+// A block's tile of rows for one KV head, and how its keys are cut into steps and splits. It reads only the
+// pass's description.
+template <int Size>
+class Task {
+ protected:
+  __device__ __forceinline__ Task(const AttentionArguments& arguments, int step_keys, int most_splits)
+      : arguments_(arguments),
+        // The longest tiles start first.
+        tile_(arguments.plan.tiles[gridDim.x - 1 - blockIdx.x]),
+        last_(arguments.plan.rows[tile_.first + tile_.count - 1]),
+        heads_(arguments.attention.shape.heads_per_kv()),
+        queries_(tile_.count * heads_),
+        first_seen_(first_seen_slot()),
+        steps_(last_.slot / step_keys + 1),
+        skipped_(first_seen_ / step_keys),
+        split_steps_(ceil_div(steps_ - skipped_, most_splits)) {}
+
+  __device__ __forceinline__ int row_of(int query) const { return tile_.first + query / heads_; }
+  __device__ __forceinline__ int head_of(int query) const { return blockIdx.y * heads_ + query % heads_; }
+  __device__ __forceinline__ float* out(int query) const {
+    return arguments_.attention.out +
+           (size_t(row_of(query)) * arguments_.attention.shape.heads + head_of(query)) * Size;
+  }
+  // [split][query]
+  __device__ __forceinline__ Part<Size>* parts(int most_splits) const {
+    return reinterpret_cast<Part<Size>*>(arguments_.scratch.parts) +
+           (blockIdx.x * gridDim.y + blockIdx.y) * most_splits * kQueries;
+  }
+  // What turns a query's sums into its result. So many lanes have the query.
+  __device__ __forceinline__ float final_factor(int query, float peak, float total, int lanes) const {
+    const Attention& attention = arguments_.attention;
+    const int head = head_of(query);
+    if (attention.sinks) total += power_of_two(attention.sinks[head] * kLog2E - peak);
+    if (attention.log_totals && lane_index() % lanes == 0)
+      attention.log_totals[row_of(query) * attention.shape.heads + head] = peak / kLog2E + logf(total);
+    return 1 / total;
+  }
+  __device__ __forceinline__ void finish(int query, const Joined<Size>& joined) const {
+    joined.write(out(query), final_factor(query, joined.peak, joined.total, kWarp));
+  }
+
+  const AttentionArguments& arguments_;
+  const RowRange tile_;
+  const RowView last_;
+  const int heads_, queries_, first_seen_, steps_, skipped_, split_steps_;
+
+ private:
+  __device__ __forceinline__ int first_seen_slot() const {
+    int first = last_.first;
+    for (int row = 0; arguments_.attention.shape.window > 0 && row < tile_.count - 1; ++row)
+      first = lesser(first, arguments_.plan.rows[tile_.first + row].first);
+    return first;
   }
 };
 
@@ -162,9 +260,16 @@ __device__ __forceinline__ uint32_t widen_pair(uint32_t quants, uint32_t selecto
 // Quantised keys and values become halves only in the MMAs' operands. A lane then has other elements of a
 // head than the MMA's layout says, which the order of the queries and of the results makes up for.
 template <int Size, bool Split, bool Quantized>
-class BlockAttention {
+class BlockAttention : Task<Size> {
+  using Base = Task<Size>;
+  using Base::arguments_, Base::tile_, Base::last_, Base::queries_, Base::first_seen_, Base::steps_;
+  using Base::head_of, Base::row_of;
+
+ public:
   // In a step, whose bytes hide the latency. The sums of the largest heads leave few registers for scores.
   static constexpr int kKeys = Split ? (Quantized ? 128 : 64) : (Size > 128 ? 32 : 64);
+
+ private:
   static constexpr int kKeyBytes = Quantized ? Size : 2 * Size;
   static constexpr int kPitch = kKeyBytes + 16;  // of a key in shared memory, padded against conflicts
   static constexpr int kScales = Quantized ? Size / KvShape::kGroup : 0;  // of a key; they follow all keys
@@ -178,31 +283,31 @@ class BlockAttention {
   static constexpr int kSharedBytes = 2 * kStepBytes + (Split ? kQueries * kQueryPitch * 4 : 0);
 
   __device__ __forceinline__ explicit BlockAttention(const AttentionArguments& arguments)
-      : arguments_(arguments),
-        // The longest tiles start first.
-        tile_(arguments.plan.tiles[gridDim.x - 1 - blockIdx.x]),
-        last_(arguments.plan.rows[tile_.first + tile_.count - 1]),
-        heads_(arguments.attention.shape.heads_per_kv()),
-        queries_(tile_.count * heads_),
-        first_seen_(first_seen_slot()) {}
+      : Base(arguments, kKeys, Split ? gridDim.z : 1) {}
 
   __device__ __forceinline__ void run() {
-    const int steps = last_.slot / kKeys + 1;
-    const int skipped = first_seen_ / kKeys;
-    const int split_steps = ceil_div(steps - skipped, gridDim.z);
-    const int first_step = skipped + blockIdx.z * split_steps,
-              end_step = lesser(steps, first_step + split_steps);
-    if (first_step >= steps) return;
+    const int first_step = this->skipped_ + (Split ? blockIdx.z : 0) * this->split_steps_,
+              end_step = lesser(steps_, first_step + this->split_steps_);
+    if (first_step >= steps_) return;
 
+    const auto fetch_first = [&] { fetch(false, first_step, end_step), fetch(true, first_step, end_step); };
     const bool fused = Split && arguments_.plan.independent;
-    if (fused && end_step == steps) {
-      if (warp_index() < 2)
-        store_in_cache<Size>(arguments_, tile_.first, last_, blockIdx.y, warp_index() == 0);
-      __threadfence();
+    // Then earlier passes wrote all keys but the row's own.
+    const bool early = fused && arguments_.plan.staged_count == 0;
+    if (early) {
+      fetch_first();
+      const float* norm = warp_index() == 0 ? arguments_.attention.query_norm : arguments_.attention.key_norm;
+      if (norm && warp_index() < 2) prefetch(norm + lane_index() * Size / kWarp);
+    }
+    await_inputs();
+    const bool has_own_key = fused && first_step + 1 == steps_;
+    if (fused && end_step == steps_ && warp_index() < 2)
+      store_in_cache<Size>(arguments_, tile_.first, last_, blockIdx.y, warp_index() == 0);
+    if (has_own_key) {
+      await_copies<0>();
       __syncthreads();
     }
-    fetch(false, first_step, end_step);
-    fetch(true, first_step, end_step);
+    if (has_own_key || !early) fetch_first();
     load_queries(fused);
 
     for (int step = first_step; step < end_step; ++step) {
@@ -221,7 +326,7 @@ class BlockAttention {
     }
     NTX_UNROLL for (int half = 0; half < 2; ++half) totals_[half] = warp_sum<4>(totals_[half]);
     if constexpr (Split) {
-      finish_split(ceil_div(steps - skipped, split_steps));
+      finish_split();
     } else {
       finish_tile();
     }
@@ -235,32 +340,10 @@ class BlockAttention {
   static __device__ __forceinline__ int own_query(int half) {
     return (Split ? 0 : warp_index() * kQueries) + lane_index() / 4 + 8 * half;
   }
-  __device__ __forceinline__ int row_of(int query) const { return tile_.first + query / heads_; }
-  __device__ __forceinline__ int head_of(int query) const { return blockIdx.y * heads_ + query % heads_; }
   __device__ __forceinline__ const float* input(int query) const {
     const KvShape& shape = arguments_.attention.shape;
     return arguments_.attention.qkv + size_t(row_of(query)) * shape.qkv_width() +
            head_of(query) * shape.query_stride();
-  }
-  __device__ __forceinline__ float* out(int query) const {
-    return arguments_.attention.out +
-           (size_t(row_of(query)) * arguments_.attention.shape.heads + head_of(query)) * Size;
-  }
-
-  __device__ __forceinline__ int first_seen_slot() const {
-    int first = last_.first;
-    for (int row = 0; arguments_.attention.shape.window > 0 && row < tile_.count - 1; ++row)
-      first = lesser(first, arguments_.plan.rows[tile_.first + row].first);
-    return first;
-  }
-  // What turns a query's sums into its result.
-  __device__ __forceinline__ float final_factor(int query, float peak, float total) const {
-    const Attention& attention = arguments_.attention;
-    const int head = head_of(query);
-    if (attention.sinks) total += power_of_two(attention.sinks[head] * kLog2E - peak);
-    if (attention.log_totals && lane_index() % (Split ? kWarp : 4) == 0)
-      attention.log_totals[row_of(query) * attention.shape.heads + head] = peak / kLog2E + logf(total);
-    return 1 / total;
   }
 
   // Slots that no row sees become zeros: they may have no page, and what they hold need not even be finite.
@@ -302,9 +385,15 @@ class BlockAttention {
   __device__ __forceinline__ void load_queries(bool rotate) {
     float* rotated = reinterpret_cast<float*>(shared_memory() + 2 * kStepBytes);
     if (rotate) {
-      for (int query = warp_index(); query < queries_; query += kWarps) {
-        rotate_head<Size>(arguments_, tile_.first, input(query), arguments_.attention.query_norm,
-                          [&](int i, float value) { rotated[query * kQueryPitch + i] = value; });
+      const Rotator<Size> rotator(arguments_, tile_.first, arguments_.attention.query_norm);
+      const auto finish = [&](int query, const typename Rotator<Size>::Head& head) {
+        rotator.rotate(head, [&](int i, float value) { rotated[query * kQueryPitch + i] = value; });
+      };
+      for (int query = warp_index(); query < queries_; query += 2 * kWarps) {
+        const auto one = rotator.load(input(query)),
+                   two = rotator.load(input(lesser(query + kWarps, queries_ - 1)));
+        finish(query, one);
+        if (query + kWarps < queries_) finish(query + kWarps, two);
       }
       __syncthreads();
     }
@@ -425,12 +514,13 @@ class BlockAttention {
   __device__ __forceinline__ void finish_tile() const {
     NTX_UNROLL for (int half = 0; half < 2; ++half) {
       const int query = own_query(half);
-      if (query < queries_) write_sums(out(query), half, final_factor(query, peaks_[half], totals_[half]));
+      if (query < queries_)
+        write_sums(this->out(query), half, this->final_factor(query, peaks_[half], totals_[half], 4));
     }
   }
 
-  // Joins the warps' parts in shared memory, then the blocks' parts in global memory.
-  __device__ __forceinline__ void finish_split(int splits) const {
+  // Joins the warps' parts in shared memory. Those of several blocks are left to SplitJoin.
+  __device__ __forceinline__ void finish_split() const {
     Part<Size>* by_warp = reinterpret_cast<Part<Size>*>(shared_memory());
     NTX_UNROLL for (int half = 0; half < 2; ++half) {
       if (own_query(half) >= queries_) continue;
@@ -440,32 +530,12 @@ class BlockAttention {
     }
     __syncthreads();
 
-    const int task = blockIdx.x * gridDim.y + blockIdx.y;
-    Part<Size>* by_block =
-        reinterpret_cast<Part<Size>*>(arguments_.scratch.parts) + task * gridDim.z * kQueries;
     for (int query = warp_index(); query < queries_; query += kWarps) {
-      const Joined<Size> joined(by_warp + query, kQueries, kWarps,
-                                [](const float* at) { return *reinterpret_cast<const float2*>(at); });
-      if (splits == 1) {
-        joined.write(out(query), final_factor(query, joined.peak, joined.total));
-        continue;
-      }
-      Part<Size>& part = by_block[blockIdx.z * kQueries + query];
-      joined.write(part.sums, 1);
-      if (lane_index() == 0) part.peak = joined.peak, part.total = joined.total;
-    }
-    if (splits == 1 || !arrive_last(arguments_.scratch.counters + task, splits)) return;
-    for (int query = warp_index(); query < queries_; query += kWarps) {
-      const Joined<Size> joined(by_block + query, kQueries, splits,
-                                [](const float* at) { return __ldcg(reinterpret_cast<const float2*>(at)); });
-      joined.write(out(query), final_factor(query, joined.peak, joined.total));
+      const Joined<Size> joined(by_warp + query, kQueries, kWarps);
+      gridDim.z == 1 ? this->finish(query, joined)
+                     : joined.write(this->parts(gridDim.z)[blockIdx.z * kQueries + query]);
     }
   }
-
-  const AttentionArguments& arguments_;
-  const RowRange tile_;
-  const RowView last_;
-  const int heads_, queries_, first_seen_;
 
   RowView views_[2];
   uint32_t query_pairs_[2][Size / 8];
@@ -478,8 +548,41 @@ class BlockAttention {
 template <int Size, bool Split, bool Quantized>
 __global__ void __launch_bounds__(kThreads, Size > 128 ? 1 : 0)
     attention_kernel(const AttentionArguments arguments) {
-  begin_kernel();
+  let_next_kernel_start();
   BlockAttention<Size, Split, Quantized>(arguments).run();
+}
+
+struct SplitArguments {
+  AttentionArguments task;
+  int step_keys, most_splits;
+};
+
+// A block joins one query's splits: each warp a few, and then one warp all those.
+template <int Size>
+struct SplitJoin : Task<Size> {
+  __device__ __forceinline__ explicit SplitJoin(const SplitArguments& arguments)
+      : Task<Size>(arguments.task, arguments.step_keys, arguments.most_splits) {
+    const int splits = ceil_div(this->steps_ - this->skipped_, this->split_steps_);
+    const int query = blockIdx.z, first = warp_index() * kPartsAtOnce;
+    if (query >= this->queries_) return;
+    await_inputs();
+    Part<Size>* by_warp = reinterpret_cast<Part<Size>*>(shared_memory());
+    if (first < splits) {
+      const Joined<Size> joined(this->parts(arguments.most_splits) + first * kQueries + query, kQueries,
+                                lesser(kPartsAtOnce, splits - first));
+      joined.write(by_warp[warp_index()]);
+    }
+    __syncthreads();
+    if (warp_index() == 0) this->finish(query, Joined<Size>(by_warp, 1, ceil_div(splits, kPartsAtOnce)));
+  }
+};
+
+// The grid is (tiles, KV heads, queries).
+template <int Size>
+__global__ void __launch_bounds__(kWarp* kWarp)
+    splits_kernel(const __grid_constant__ SplitArguments arguments) {
+  let_next_kernel_start();
+  const SplitJoin<Size> join(arguments);
 }
 
 struct JoinArguments {
@@ -512,14 +615,22 @@ void launch_sized(Stream& stream, int multiprocessors, const AttentionArguments&
     return stream.launch(attention_kernel<Size, false, Quantized>,
                          {grid, kThreads, BlockAttention<Size, false, Quantized>::kSharedBytes}, arguments);
   }
-  grid.z = greater(1, lesser(kMaxSplits, kBlocksPerMultiprocessor * multiprocessors / int(grid.x * grid.y)));
-  stream.launch(attention_kernel<Size, true, Quantized>,
-                {grid, kThreads, BlockAttention<Size, true, Quantized>::kSharedBytes}, arguments);
+  using Block = BlockAttention<Size, true, Quantized>;
+  const int splits = grid.z = greater(
+      1,
+      lesser(knob("SPLITS", kMaxSplits), kBlocksPerMultiprocessor * multiprocessors / int(grid.x * grid.y)));
+  stream.launch(attention_kernel<Size, true, Quantized>, {grid, kThreads, Block::kSharedBytes}, arguments);
+  if (splits == 1) return;
+  const int warps = ceil_div(splits, kPartsAtOnce);
+  grid.z = plan.independent ? shape.heads_per_kv() : kQueries;
+  stream.launch(splits_kernel<Size>, {grid, warps * kWarp, warps * sizeof(Part<Size>)},
+                {arguments, Block::kKeys, splits});
 }
 
 template <int Size, bool Quantized>
 void load_sized() {
   load_kernel(rotate_kernel<Size>);
+  load_kernel(splits_kernel<Size>);
   load_kernel(attention_kernel<Size, false, Quantized>);
   load_kernel(attention_kernel<Size, true, Quantized>);
 }

@@ -20,6 +20,12 @@ __device__ __forceinline__ void begin_kernel() {
   await_inputs();
 }
 
+// The whole block asks for these bytes to be brought to L2.
+__device__ __forceinline__ void prefetch_all(const void* global, int bytes) {
+  for (int at = 64 * threadIdx.x; at < bytes; at += 64 * blockDim.x)
+    prefetch(static_cast<const uint8_t*>(global) + at);
+}
+
 // Over each run of Lanes lanes; all of them get the result.
 template <int Lanes = kWarp>
 __device__ __forceinline__ float warp_sum(float value) {

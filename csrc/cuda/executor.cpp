@@ -113,6 +113,7 @@ void CudaExecutor::upload(const Pass& pass) {
   };
   pass_.row_count = pass.size();
   pass_.row_rotations = demands_.rotations;
+  vocabulary_ = pass.vocabulary;
   logit_count_ = int(pass.logit_rows.size());
   pass_.rotations = put(pass.rotations);
   pass_.embeddings = put(pass.embeddings);
@@ -137,6 +138,7 @@ void CudaExecutor::upload(const Pass& pass) {
   recurrence_.steps = put(pass.recurrence.steps, kListStep);
   pass_.pages = put(pass.pages);  // last, since it alone grows while the shape stays the same
   collect({}, {{Transfer{device_description_, description_.data(), end}}});
+  stream_.stop_overlap();
 }
 
 void CudaExecutor::run(const Pass& pass, bool repeatable, const std::function<void()>& operations,
@@ -146,7 +148,7 @@ void CudaExecutor::run(const Pass& pass, bool repeatable, const std::function<vo
   upload(pass);
   repeatable ? repeat(pass, operations) : operations();
   meanwhile();
-  if (repeatable && !(pass.serves_misses && knob("SLEEP", 0))) {
+  if (repeatable) {
     stream_.synchronize();
   } else {
     stream_.signal(finished_);
@@ -159,8 +161,8 @@ void CudaExecutor::run(const Pass& pass, bool repeatable, const std::function<vo
 }
 
 void CudaExecutor::repeat(const Pass& pass, const std::function<void()>& operations) {
-  Shape shape{pass.rows.size(), pass.logit_rows.size(), pass.masks.size(),
-              pass.drafts,      pass.serves_misses,     size_t(knob("GEN", 0))};
+  Shape shape{pass.rows.size(),   pass.logit_rows.size(),  pass.masks.size(),     pass.drafts,
+              pass.serves_misses, size_t(pass.vocabulary), size_t(knob("GEN", 0))};
   const auto& [nodes, steps, saves, chains, has_guesses] = pass.recurrence;
   shape.insert(shape.end(),
                {chains.size(), ceil_div(saves.size(), kListStep), ceil_div(nodes.size(), kListStep),
@@ -197,7 +199,8 @@ void CudaExecutor::embed(RowRange rows, WeightType type, int width, float scale,
 void CudaExecutor::compute_rows(const RowWork& work) {
   const int rows = work.logit_rows_only ? logit_count_ : pass_.row_count;
   if (rows > 0)
-    launch_rowwise(stream_, rows, work.in_pass(pass_.rotations, pass_.row_rotations, pass_.tokens));
+    launch_rowwise(stream_, rows, work.in_pass(pass_.rotations, pass_.row_rotations, pass_.tokens),
+                   demands_.exact);
 }
 
 void CudaExecutor::select_blocks(const Indexing& indexing) {
@@ -325,7 +328,7 @@ void CudaExecutor::join_attention(const Attention& attention, const Mailbox& mai
 }
 
 void CudaExecutor::find_best(const float* logits, int* best) {
-  launch_find_best(stream_, logits, logit_count_, demands_.vocab_size, best);
+  launch_find_best(stream_, logits, logit_count_, demands_.vocab_size, vocabulary_, best);
 }
 
 void CudaExecutor::move_slots(const KvShape& shape, int layers, std::span<const SlotMove> moves) {
@@ -341,7 +344,7 @@ void CudaExecutor::draw(std::span<const DrawJob> jobs, int vocab_size) {
 }
 
 bool CudaExecutor::shortlist(std::span<Shortlist> lists) {
-  launch_shortlists(stream_, lists, demands_.vocab_size);
+  launch_shortlists(stream_, lists, vocabulary_);
   stream_.synchronize();
   return true;
 }

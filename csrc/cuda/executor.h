@@ -82,7 +82,7 @@ class CudaExecutor final : public Executor {
   RecurrenceView recurrence_{};
   std::vector<AttentionPlan> attention_plans_;  // for each group
   const int* logit_rows_ = nullptr;
-  int logit_count_ = 0;
+  int logit_count_ = 0, vocabulary_ = 0;
 
   InputView input_{};
   ByHead by_head_;

@@ -42,7 +42,8 @@ void load_grouped_gemm_kernels();
 
 void launch_pick(Stream& stream, int rows, const Picking& picking);
 void launch_picked_gemv(Stream& stream, const Card& card, const InputView& input,
-                        const ExpertProducts& products, const PickedExperts& picked, int places);
+                        const ExpertProducts& products, const PickedExperts& picked, int places,
+                        int later_row_bytes);
 void launch_combine_picked(Stream& stream, int rows, const Combination& combination, const Pick* picks);
 
 void launch_deal(Stream& stream, int rows, const Picking& picking, const MissWork& misses,

@@ -80,7 +80,7 @@ void CudaExperts::expand(const ExpertWork& work, std::span<const ExpertJob> jobs
 void CudaExperts::contract(const ExpertWork& work, std::span<const ExpertJob> jobs) {
   for (std::span left = jobs; !work.activation.is_fused() && !left.empty();) {
     const RowRange run = take_run(left, scratch_.scale_count);
-    launch_rowwise(stream_, run.count, work.gating(run.first));
+    launch_rowwise(stream_, run.count, work.gating(run.first), exact_);
   }
   multiply(Stage::contracting(work), work, jobs);
 }
@@ -140,7 +140,7 @@ void CudaExperts::run_picked(const ExpertWork& work, const PickedExperts& picked
 }
 
 void CudaExperts::run_dealt(const ExpertWork& work, const MissWork& misses) {
-  const PickedExperts dealt{misses.dealt, nullptr, misses.active};
+  const PickedExperts dealt{misses.dealt, nullptr, misses.active, 0};
   launch_pull(stream_, card_, misses);
   expand_picked(work, dealt);
   if (misses.served) launch_take_served(stream_, pass_.row_count * misses.active, work, misses, patience_);
@@ -149,14 +149,18 @@ void CudaExperts::run_dealt(const ExpertWork& work, const MissWork& misses) {
 
 void CudaExperts::expand_picked(const ExpertWork& work, const PickedExperts& picked) {
   const Stage stage = Stage::expanding(work);
-  launch_picked_gemv(stream_, card_, stage.input, stage.products, picked, pass_.row_count * picked.active);
+  const size_t row_bytes = block_shape(work.types[kDown]).bytes_for(work.ffn_width);
+  const int places = pass_.row_count * picked.active;
+  const bool fetches_down = places * row_bytes * work.width <= kMostRereadBytes && knob("DOWN", 1);
+  launch_picked_gemv(stream_, card_, stage.input, stage.products, picked, places,
+                     fetches_down ? int(row_bytes) : 0);
 }
 
 void CudaExperts::contract_picked(const ExpertWork& work, const PickedExperts& picked) {
   const Stage stage = Stage::contracting(work);
   const int places = pass_.row_count * picked.active;
-  if (!work.activation.is_fused()) launch_rowwise(stream_, places, work.gating(0));
-  launch_picked_gemv(stream_, card_, stage.input, stage.products, picked, places);
+  if (!work.activation.is_fused()) launch_rowwise(stream_, places, work.gating(0), exact_);
+  launch_picked_gemv(stream_, card_, stage.input, stage.products, picked, places, 0);
 }
 
 }  // namespace ntx::cuda

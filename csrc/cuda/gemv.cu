@@ -288,18 +288,24 @@ struct PickedArguments {
   Common common;
   ExpertProducts products;
   PickedExperts picked;
+  int later_row_bytes;  // of the down matrices, if those come next
 };
 
-// The grid is (shares of the rows, picks, parts). Which weights to read is one of its inputs.
+// The grid is (shares of the rows, picks, parts). Which weights to read is an input of gate and up. They hold
+// back later kernels until they have it, so down can start on its weights early.
 template <FormatSet Set>
 __global__ void __launch_bounds__(kMaxWarps* kWarp, kBlocksPerMultiprocessor)
     picked_kernel(const __grid_constant__ PickedArguments arguments) {
-  begin_kernel();
   const ExpertProducts& products = arguments.products;
+  if (!products.by_place()) {
+    if (blockIdx.x + blockIdx.y + blockIdx.z == 0)
+      prefetch_all(arguments.picked.experts, arguments.picked.count * sizeof(ListedExpert));
+    await_inputs();
+  }
   const int place = blockIdx.y, part = products.first_part + blockIdx.z;
   const Pick* picks = arguments.picked.picks;
   const ListedExpert& job = arguments.picked.experts[picks ? picks[place].expert : place];
-  if (job.rows[part] == 0) return;
+  if (job.rows[part] == 0) return begin_kernel();
   const RowProduct own{job.weights[part],
                        job.biases[part],
                        products.outs[blockIdx.z] + size_t(place) * products.outputs,
@@ -307,6 +313,11 @@ __global__ void __launch_bounds__(kMaxWarps* kWarp, kBlocksPerMultiprocessor)
                        products.types[blockIdx.z],
                        job.scales[part]};
   multiply_own_row<Set>(arguments.common, own, job.rows[part]);
+  // Memory would be idle between the two kernels.
+  const int bytes = job.rows[kDown] * arguments.later_row_bytes, blocks = gridDim.x * gridDim.z;
+  const int own_bytes = round_up(ceil_div(bytes, blocks), 128),
+            first = (blockIdx.z * gridDim.x + blockIdx.x) * own_bytes;
+  if (!job.in_ram) prefetch_all(job.weights[kDown] + first, lesser(own_bytes, bytes - first));
 }
 
 struct BlockSizes {
@@ -381,13 +392,14 @@ void launch_gemv_batch(Stream& stream, const Card& card, const InputView& input,
 }
 
 void launch_picked_gemv(Stream& stream, const Card& card, const InputView& input,
-                        const ExpertProducts& products, const PickedExperts& picked, int places) {
+                        const ExpertProducts& products, const PickedExperts& picked, int places,
+                        int later_row_bytes) {
   const BlockSizes sizes(card, input, products.formats());
   const int blocks =
       greater(1, lesser(sizes.blocks / (places * products.parts), ceil_div(products.outputs, sizes.warps)));
   stream.launch(sizes.basic ? picked_kernel<FormatSet::kBasic> : picked_kernel<FormatSet::kAll>,
                 {dim3(blocks, places, products.parts), sizes.warps * kWarp, sizes.shared_bytes},
-                {{input, nullptr, sizes.stage_bytes, sizes.table_offset}, products, picked});
+                {{input, nullptr, sizes.stage_bytes, sizes.table_offset}, products, picked, later_row_bytes});
 }
 
 void load_gemv_kernels() {

@@ -107,14 +107,14 @@ constexpr int kDeltaHeadSize = 128;
 void launch_convolve(Stream& stream, const RecurrenceView& pass, const Convolution& convolution);
 void launch_delta_rule(Stream& stream, const RecurrenceView& pass, const DeltaRule& rule);
 void launch_keep(Stream& stream, const RecurrenceView& pass, const Keeping& keeping);
-void launch_rowwise(Stream& stream, int rows, const RowWork& work);
+void launch_rowwise(Stream& stream, int rows, const RowWork& work, bool exact);
 
 void launch_stage_kv(Stream& stream, const AttentionPlan& plan, const Attention& attention);
 void launch_move_slots(Stream& stream, const KvShape& shape, int layers, std::span<const SlotMove> moves);
 void launch_exchange(Stream& stream, int multiprocessors, const Exchange& exchange);
 
 void launch_embed(Stream& stream, const PassView& pass, WeightType type, int width, float scale, float* out);
-void launch_find_best(Stream& stream, const float* logits, int rows, int vocab_size, int* best);
+void launch_find_best(Stream& stream, const float* logits, int rows, int stride, int count, int* best);
 void launch_shortlists(Stream& stream, std::span<Shortlist> lists, int vocab_size);
 void launch_delay(Stream& stream, std::chrono::microseconds duration);
 

@@ -70,23 +70,28 @@ __device__ __forceinline__ void deal_place(const MissWork& misses, const Place* 
 
 // The CPU hears of the picks first, since its part takes longest to start.
 __global__ void __launch_bounds__(kDealThreads) deal_kernel(const __grid_constant__ DealArguments arguments) {
-  begin_kernel();
+  let_next_kernel_start();
   const MissWork& misses = arguments.misses;
   const uint32_t ticket = misses.terms->first_ticket + misses.layer;
-  for (int row = warp_index(); row < arguments.rows && warp_index() < kPickingWarps; row += kPickingWarps) {
-    Picker(arguments.picking).run(row);
-    __syncwarp();
+  prefetch_all(misses.experts, arguments.picking.experts * sizeof(ListedExpert));
+  await_inputs();
+  const auto post = [&](const Transfer& transfer, int thread, int threads) {
+    for (size_t i = thread; misses.posted && 16 * i < transfer.bytes; i += threads)
+      static_cast<uint4*>(transfer.to)[i] = static_cast<const uint4*>(transfer.from)[i];
+  };
+  if (warp_index() < kPickingWarps) {
+    for (int row = warp_index(); row < arguments.rows; row += kPickingWarps) {
+      Picker(arguments.picking).run(row);
+      __syncwarp();
+    }
+  } else {
+    NTX_UNROLL for (int index = 1; index < kMaxTransfers; ++index)
+        post(arguments.transfers[index], threadIdx.x - kPickingWarps * kWarp,
+             kDealThreads - kPickingWarps * kWarp);
   }
   __syncthreads();
-  if (misses.posted) {
-    NTX_UNROLL for (int index = 0; index < kMaxTransfers; ++index) {
-      const Transfer& transfer = arguments.transfers[index];
-      for (size_t i = (threadIdx.x + index * kWarp) % kDealThreads; 16 * i < transfer.bytes;
-           i += kDealThreads)
-        static_cast<uint4*>(transfer.to)[i] = static_cast<const uint4*>(transfer.from)[i];
-    }
-    raise_flag({misses.posted, ticket});
-  }
+  post(arguments.transfers[0], threadIdx.x, kDealThreads);
+  if (misses.posted) raise_flag({misses.posted, ticket});
   Place* places = reinterpret_cast<Place*>(shared_memory());
   const int count = arguments.rows * misses.active, place = threadIdx.x;
   ListedExpert own{};
@@ -142,13 +147,14 @@ struct TakeArguments {
   int widths[kExpertParts];
 };
 
+// It runs beside gate and up, whose rows are others, and which do not let it start before the deal is there.
 __global__ void __launch_bounds__(kTakeThreads) take_kernel(const __grid_constant__ TakeArguments arguments) {
-  begin_kernel();
+  let_next_kernel_start();
   const MissWork& misses = arguments.misses;
   const int place = blockIdx.x;
   const ListedExpert& own = misses.dealt[place];
   const Deal deal = *misses.deal;
-  if (!own.in_ram) return;
+  if (!own.in_ram) return await_inputs();
   // With nothing to wait for, the CPU counts as early.
   if (threadIdx.x == 0 && deal.share < MissCut::kWhole) {
     const bool late = await_flag({misses.served, deal.ticket}, arguments.patience);
@@ -168,6 +174,7 @@ __global__ void __launch_bounds__(kTakeThreads) take_kernel(const __grid_constan
     reinterpret_cast<uint4*>(arguments.outputs[part])[at] =
         __ldcv(reinterpret_cast<const uint4*>(misses.cpu_outputs[part]) + at);
   }
+  await_inputs();
 }
 
 }  // namespace
@@ -183,8 +190,7 @@ void launch_deal(Stream& stream, int rows, const Picking& picking, const MissWor
 }
 
 void launch_pull(Stream& stream, const Card& card, const MissWork& misses) {
-  stream.launch(pull_kernel, {dim3(lesser(knob("PULL", kPullBlocks), card.multiprocessors)), kPullThreads},
-                misses);
+  stream.launch(pull_kernel, {dim3(lesser(kPullBlocks, card.multiprocessors)), kPullThreads}, misses);
 }
 
 void launch_take_served(Stream& stream, int places, const ExpertWork& work, const MissWork& misses,

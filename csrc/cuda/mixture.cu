@@ -29,14 +29,18 @@ __device__ __forceinline__ float add_dot(float4 a, float4 b, float sum) {
 template <int Rows, int Experts>
 __global__ void __launch_bounds__(kThreads) route_kernel(const __grid_constant__ RouteArguments arguments) {
   static_assert(Rows * Experts <= kThreads);
-  begin_kernel();
+  let_next_kernel_start();
   const Router& router = arguments.routers[blockIdx.z];
   const int first_expert = blockIdx.x * Experts, first = blockIdx.y * Rows, units = arguments.width / 4;
   const int rows = lesser(Rows, arguments.rows - first),
             experts = lesser(Experts, arguments.experts - first_expert);
   const float4* weights = reinterpret_cast<const float4*>(router.weights) + size_t(first_expert) * units;
   const float4* values = reinterpret_cast<const float4*>(arguments.values) + size_t(first) * units;
+  if (blockIdx.y == 0) prefetch_all(weights, experts * units * 16);
+  if (blockIdx.x + blockIdx.y == 0 && router.norm) prefetch_all(router.norm, units * 16);
+  await_inputs();
   float sums[Rows][Experts + 1] = {};  // the last is of the row's squares
+#pragma unroll(Rows == 1 ? 4 : 1)
   for (int i = threadIdx.x; i < units; i += kThreads) {
     const float4 norm = router.norm ? reinterpret_cast<const float4*>(router.norm)[i] : float4{1, 1, 1, 1};
     float4 own[Experts];
@@ -116,7 +120,9 @@ void launch_route(Stream& stream, int rows, const float* values, int width, int 
   require(routers.size() <= kMaxRouters, "too many routers for one launch");
   RouteArguments arguments{{}, values, rows, width, experts};
   std::copy(routers.begin(), routers.end(), arguments.routers);
-  const auto launch = rows >= kLongPass ? launch_route_tiles<8, 8> : launch_route_tiles<4, 1>;
+  const auto launch = rows >= kLongPass ? launch_route_tiles<8, 8>
+                      : rows > 1        ? launch_route_tiles<4, 1>
+                                        : launch_route_tiles<1, 1>;
   launch(stream, arguments, int(routers.size()));
 }
 
@@ -136,6 +142,7 @@ void launch_combine_picked(Stream& stream, int rows, const Combination& combinat
 void load_mixture_kernels() {
   load_grouped_gemm_kernels();
   load_miss_kernels();
+  load_kernel(route_kernel<1, 1>);
   load_kernel(route_kernel<4, 1>);
   load_kernel(route_kernel<8, 8>);
   load_kernel(pick_kernel);

@@ -31,10 +31,14 @@ class Picker {
     for (int i = 0; i < picking_.active; ++i) {
       const int expert = take_best();
       if (i == 0) first_score = scores_[expert];
-      const float weight = by_logits ? expf(scores_[expert] - first_score) : scores_[expert];
-      if (routing.normalised) total += weight;
-      if (i % kWarp == lane_index()) picks[i].expert = expert, spare_[i] = weight;
+      if (i % kWarp == lane_index()) picks[i].expert = expert, spare_[i] = scores_[expert];
     }
+    float sum = 0;
+    for (int i = lane_index(); i < picking_.active; i += kWarp) {
+      if (by_logits) spare_[i] = expf(spare_[i] - first_score);
+      sum += spare_[i];
+    }
+    if (routing.normalised) total += warp_sum(sum);
     total += routing.normalised ? 1e-20f : 1;
     for (int i = lane_index(); i < picking_.active; i += kWarp)
       picks[i].weight = spare_[i] / total * routing.scale;
@@ -44,9 +48,15 @@ class Picker {
   // Returns zero, or NaN if a logit is not finite.
   __device__ __forceinline__ float score(const float* logits, bool by_logits) const {
     float peak = -INFINITY, fault = 0, total = 0;
-    for (int i = lane_index(); i < experts_; i += kWarp) {
-      peak = fmaxf(peak, scores_[i] = logits[i]);
-      fault += scores_[i] * 0;
+    constexpr int kAtOnce = 8;  // loads in flight
+    for (int first = lane_index(); first < experts_; first += kAtOnce * kWarp) {
+      float loaded[kAtOnce];
+      NTX_UNROLL for (int i = 0; i < kAtOnce; ++i) loaded[i] =
+          logits[lesser(first + i * kWarp, experts_ - 1)];
+      NTX_UNROLL for (int i = 0; i < kAtOnce; ++i) {
+        if (first + i * kWarp < experts_) scores_[first + i * kWarp] = loaded[i];
+        peak = fmaxf(peak, loaded[i]), fault += loaded[i] * 0;
+      }
     }
     const bool as_given = by_logits || picking_.routing.softplus,
                softmax = !as_given && !picking_.routing.sigmoid;

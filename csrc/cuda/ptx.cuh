@@ -22,8 +22,9 @@ __device__ __forceinline__ unsigned opaque(unsigned value) {
   return value;
 }
 
-// From Hopper on, a kernel can start while the one before it runs. Until await_inputs() it may read weights
-// and nothing else. Every kernel calls both, so that its end implies the end of all before it.
+// From Hopper on, a kernel can start while the one before it runs. Until await_inputs() it may read only
+// what was there when the pass began: weights, the description, and older state. In every kernel some block
+// calls both, so that its end implies the end of all before it.
 __device__ __forceinline__ void let_next_kernel_start() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");

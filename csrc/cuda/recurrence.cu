@@ -36,11 +36,15 @@ __global__ void __launch_bounds__(kThreads)
   float4 weights[4], inputs[kTaps];
   NTX_UNROLL for (int i = 0; i < 4; ++i) weights[i] =
       load_four(work.weights + lesser(first + i, work.track.width - 1) * kTaps);
-  await_inputs();
   if (first >= work.track.width) return;
+  const float* tokens[kTaps];
   NTX_UNROLL for (int tap = 0; tap < kTaps; ++tap) {
-    const float* token = work.track.earlier(pass, row, (kTaps - 1 - tap) * work.dilation);
-    inputs[tap] = token ? load_four(token + first) : float4{0, 0, 0, 0};
+    tokens[tap] = work.track.earlier(pass, row, (kTaps - 1 - tap) * work.dilation);
+    if (row == 0 && tokens[tap]) prefetch(tokens[tap] + first);
+  }
+  await_inputs();
+  NTX_UNROLL for (int tap = 0; tap < kTaps; ++tap) {
+    inputs[tap] = tokens[tap] ? load_four(tokens[tap] + first) : float4{0, 0, 0, 0};
   }
   const auto& [a, b, c, d] = inputs;
   float* out = work.out + size_t(row) * work.out_stride + first;
@@ -78,26 +82,33 @@ __global__ void __launch_bounds__(kThreads)
              before ? load_four(before + first) : float4{0, 0, 0, 0});
 }
 
+// The kernels of a replay do not depend on one another, so one block waits, once its work is done.
+__device__ __forceinline__ void end_replay(const RecurrenceView& pass) {
+  if (pass.rows == 0 && blockIdx.x + blockIdx.y + blockIdx.z == 0) await_inputs();
+}
+
 // The grid is (tasks, floats, tracks).
 __global__ void __launch_bounds__(kThreads)
     keep_kernel(const __grid_constant__ Arguments<Keeping> arguments) {
-  begin_kernel();
+  let_next_kernel_start();
+  if (arguments.pass.rows > 0) await_inputs();
   const Track& track = arguments.work.tracks[blockIdx.z];
-  const int first = (blockIdx.y * kThreads + threadIdx.x) * 4;
-  if (first >= track.width) return;
-  track.keep(arguments.pass, blockIdx.x,
-             [&](float* to, const float* from) { store_four(to + first, load_four(from + first)); });
+  if (const int first = (blockIdx.y * kThreads + threadIdx.x) * 4; first < track.width) {
+    track.keep(arguments.pass, blockIdx.x,
+               [&](float* to, const float* from) { store_four(to + first, load_four(from + first)); });
+  }
+  end_replay(arguments.pass);
 }
 
 // The columns of a head's matrix do not depend on one another, so a block keeps 32 of them in registers
-// through all tokens. Eight lanes share two columns. Tokens come through shared memory a batch at a time, and
-// the next batch is on its way meanwhile.
+// through all tokens. Eight lanes share two columns. As many warps again put the next batch of tokens
+// into shared memory meanwhile.
 template <Rule Kind>
 class DeltaBlock {
   static constexpr bool kScans = Kind == Rule::kScan, kByChannel = Kind == Rule::kDeltaByChannel;
   static constexpr int kSize = kDeltaHeadSize;
   static constexpr int kLanes = 8, kOwnColumns = 2, kOwnFours = kSize / 4 / kLanes;
-  static constexpr int kWarpSteps = 2, kBatch = kWarps * kWarpSteps;
+  static constexpr int kWarpSteps = 4, kBatch = kWarps * kWarpSteps;
 
   struct alignas(16) Staged {
     float query[kSize], key[kSize], value[kWarp], decays[kByChannel ? kSize : 4];
@@ -112,26 +123,29 @@ class DeltaBlock {
 
  public:
   static constexpr int kColumns = kThreads / kLanes * kOwnColumns;
-  static constexpr int kSharedBytes = kBatch * sizeof(Staged);
+  static constexpr int kSharedBytes = 2 * kBatch * sizeof(Staged);
   static_assert(kColumns == kWarp && kSize == 4 * kWarp);
 
   __device__ __forceinline__ DeltaBlock(const RecurrenceView& pass, const DeltaRule& rule)
       : pass_(pass), rule_(rule), chain_(pass.chains[blockIdx.z]) {}
 
   __device__ __forceinline__ void run() {
-    Staged* batch = reinterpret_cast<Staged*>(shared_memory());
-    Fetched fetched[kWarpSteps];
-    const auto fetch_batch = [&](int first) {
-      NTX_UNROLL for (int i = 0; i < kWarpSteps; ++i) fetched[i] = fetch(first + i * kWarps + warp_index());
-    };
-    prefetch(place(chain_.state, 0, 0) + lane_index() % kLanes * (kWarp - 4));
-    fetch_batch(0);
+    const bool stages = warp_index() >= kWarps;
+    if (!stages) load_state();
+    if (stages && !kByChannel) prefetch(rule_.decay_rates + head()), prefetch(rule_.step_biases + head());
     for (int first = 0; first < chain_.steps.count; first += kBatch) {
-      NTX_UNROLL for (int i = 0; i < kWarpSteps; ++i) stage(fetched[i], batch[i * kWarps + warp_index()]);
-      __syncthreads();
-      fetch_batch(first + kBatch);
-      for (int i = 0; i < lesser(kBatch, chain_.steps.count - first); ++i) apply(batch[i]);
-      __syncthreads();
+      Staged* batch = reinterpret_cast<Staged*>(shared_memory()) + first % (2 * kBatch);
+      const bool irregular = __syncthreads_or(stages && stage_batch(first, batch));
+      if (stages) continue;
+      if (irregular) {
+        for (int i = 0; i < lesser(kBatch, chain_.steps.count - first); ++i) apply(batch[i]);
+        continue;
+      }
+      // Without branches, one token's output overlaps with the next one's update.
+      for (int run = 0; run < kBatch; run += kWarpSteps) {
+        NTX_UNROLL for (int i = 0; i < kWarpSteps; ++i)
+            update(batch[run + i], batch[run + i].step.node, true);
+      }
     }
   }
 
@@ -144,11 +158,40 @@ class DeltaBlock {
            own_four(four);
   }
 
-  __device__ __forceinline__ Fetched fetch(int index) const {
-    Fetched fetched{};
-    fetched.step.node = kNoNode;
-    if (index < chain_.steps.count) fetched.step = pass_.steps[chain_.steps.first + index];
-    if (fetched.step.node == kNoNode) return fetched;
+  __device__ __forceinline__ void load_state() {
+    for_own([&](float4& own, int column, int four) { own = load_four(place(chain_.state, column, four)); });
+  }
+
+  // Returns whether any of the warp's steps is not simply a row of the pass that follows the one before.
+  __device__ __forceinline__ bool stage_batch(int first, Staged* batch) const {
+    const int own = (warp_index() - kWarps) * kWarpSteps;
+    Fetched fetched[kWarpSteps] = {};
+    bool irregular = false;
+    NTX_UNROLL for (int i = 0; i < kWarpSteps; ++i) {
+      DeltaStep& step = fetched[i].step;
+      const int index = first + own + i;
+      step = pass_.steps[chain_.steps.first + lesser(index, chain_.steps.count - 1)];
+      if (index >= chain_.steps.count) step.node = kNoNode;
+      if (index == 0 && step.start == DeltaStep::kFromState) step.start = DeltaStep::kGoOn;  // it is loaded
+      irregular |= step.node == kNoNode || step.start != DeltaStep::kGoOn || step.save || !step.outputs;
+    }
+    if (first == 0 && pass_.rows > 0) await_inputs();
+    NTX_UNROLL for (int i = 0; i < kWarpSteps; ++i) fetch(fetched[i]);
+    float decay_gate = 0, strength_gate = 0;
+    NTX_UNROLL for (int i = 0; i < kWarpSteps; ++i) {
+      stage(fetched[i], batch[own + i]);
+      if (lane_index() == i) decay_gate = fetched[i].decay_gate, strength_gate = fetched[i].strength_gate;
+    }
+    if (lane_index() < kWarpSteps) {
+      Staged& to = batch[own + lane_index()];
+      to.decay = kByChannel ? 1 : rule_.decay(head(), decay_gate);
+      to.strength = kScans ? rule_.step(head(), decay_gate) : sigmoid(strength_gate);
+    }
+    return irregular;
+  }
+
+  __device__ __forceinline__ void fetch(Fetched& fetched) const {
+    if (fetched.step.node == kNoNode) return;
     const float* token = rule_.track.of(pass_, fetched.step.node);
     fetched.query =
         load_four(token + (kScans ? rule_.scan_query(head()) : rule_.query(head())) + 4 * lane_index());
@@ -161,23 +204,19 @@ class DeltaBlock {
       fetched.decay_gate = token[kScans ? head() : rule_.decay_gate(head())];
     }
     if constexpr (!kScans) fetched.strength_gate = token[rule_.strength_gate(head())];
-    return fetched;
   }
 
   __device__ __forceinline__ void stage(const Fetched& from, Staged& to) const {
     if (lane_index() == 0) to.step = from.step;
     if (from.step.node == kNoNode) return;
-    const auto inverse_length = [&](float4 four) {
-      return rsqrtf(warp_sum(dot(four, four)) + rule_.epsilon);
+    const auto inverse_length = [epsilon = rule_.epsilon](float4 four) {
+      return kScans ? 1 : rsqrtf(warp_sum(dot(four, four)) + epsilon);
     };
     store_four(to.query + 4 * lane_index(),
-               kScans ? from.query : scaled(from.query, inverse_length(from.query) * rsqrtf(kSize)));
-    store_four(to.key + 4 * lane_index(), kScans ? from.key : scaled(from.key, inverse_length(from.key)));
+               scaled(from.query, inverse_length(from.query) * (kScans ? 1 : rsqrtf(kSize))));
+    store_four(to.key + 4 * lane_index(), scaled(from.key, inverse_length(from.key)));
     to.value[lane_index()] = from.value;
     if constexpr (kByChannel) store_four(to.decays + 4 * lane_index(), from.decays);
-    if (lane_index() != 0) return;
-    to.decay = kByChannel ? 1 : rule_.decay(head(), from.decay_gate);
-    to.strength = kScans ? rule_.step(head(), from.decay_gate) : sigmoid(from.strength_gate);
   }
 
   template <class Visit>
@@ -190,14 +229,13 @@ class DeltaBlock {
   __device__ __forceinline__ void apply(const Staged& token) {
     const DeltaStep step = token.step;
     if (step.start == DeltaStep::kFromZero) for_own([](float4& own, int, int) { own = {0, 0, 0, 0}; });
-    if (step.start == DeltaStep::kFromState)
-      for_own([&](float4& own, int column, int four) { own = load_four(place(chain_.state, column, four)); });
-    if (step.node != kNoNode) update(token, step);
+    if (step.start == DeltaStep::kFromState) load_state();
+    if (step.node != kNoNode) update(token, step.node, step.outputs);
     if (step.save)
       for_own([&](float4& own, int column, int four) { store_four(place(step.save, column, four), own); });
   }
 
-  __device__ __forceinline__ void update(const Staged& token, const DeltaStep& step) {
+  __device__ __forceinline__ void update(const Staged& token, int node, bool outputs) {
     float4 key[kOwnFours], query[kOwnFours];
     NTX_UNROLL for (int four = 0; four < kOwnFours; ++four) key[four] = load_four(token.key + own_four(four)),
                                                             query[four] =
@@ -223,10 +261,10 @@ class DeltaBlock {
              fmaf(by.z, change, own.z * decay), fmaf(by.w, change, own.w * decay)};
       sums[column] += dot(own, query[four]);
     });
-    if (!step.outputs) return;
+    if (!outputs) return;
     const float2 both = {warp_sum<kLanes>(sums[0]), warp_sum<kLanes>(sums[1])};
-    float* out = rule_.out + (size_t(step.node) * rule_.value_heads + head()) * rule_.value_size +
-                 blockIdx.x * kColumns;
+    float* out =
+        rule_.out + (size_t(node) * rule_.value_heads + head()) * rule_.value_size + blockIdx.x * kColumns;
     if (lane_index() % kLanes == 0) *reinterpret_cast<float2*>(out + own_column()) = both;
   }
 
@@ -238,16 +276,17 @@ class DeltaBlock {
 
 // The grid is (columns, value heads, chains).
 template <Rule Kind>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(2 * kThreads, 2)
     delta_kernel(const __grid_constant__ Arguments<DeltaRule> arguments) {
-  begin_kernel();
+  let_next_kernel_start();
   DeltaBlock<Kind>(arguments.pass, arguments.work).run();
+  end_replay(arguments.pass);
 }
 
 template <Rule Kind>
 void launch_rule(Stream& stream, const RecurrenceView& pass, const DeltaRule& rule) {
   const dim3 grid(rule.value_size / DeltaBlock<Kind>::kColumns, rule.value_heads, pass.chain_count);
-  stream.launch(delta_kernel<Kind>, {grid, kThreads, DeltaBlock<Kind>::kSharedBytes}, {pass, rule});
+  stream.launch(delta_kernel<Kind>, {grid, 2 * kThreads, DeltaBlock<Kind>::kSharedBytes}, {pass, rule});
 }
 
 }  // namespace

@@ -95,6 +95,8 @@ class Stream final : public Queue {
     after_kernel_ = true;
   }
 
+  // The next kernel starts only when all before it have ended.
+  void stop_overlap() { after_kernel_ = false; }
   // For work that is put on the stream behind this class's back.
   cudaStream_t get() {
     after_kernel_ = false;

@@ -17,9 +17,10 @@ __global__ void __launch_bounds__(kMostThreads) rowwise_kernel(const __grid_cons
 
 }  // namespace
 
-void launch_rowwise(Stream& stream, int rows, const RowWork& work) {
+void launch_rowwise(Stream& stream, int rows, const RowWork& work, bool exact) {
   const int count = greater(work.operands[0].count, work.operands[1].count);
-  const int wanted = rows * work.parts <= kFewBlocks ? count : ceil_div(count, 4);
+  // The number of threads sets the order of a sum.
+  const int wanted = !exact && rows * work.parts <= kFewBlocks ? count : ceil_div(count, 4);
   const int threads = lesser(round_up(wanted, kWarp), kMostThreads);
   stream.launch(rowwise_kernel, {dim3(rows, work.parts), threads, WholeBlock::kSharedBytes}, work);
 }

@@ -42,7 +42,7 @@ __device__ __forceinline__ float block_sum(float value) {
 
 struct BestArguments {
   const float* logits;
-  int vocab_size;
+  int stride, count;
   int* best;
 };
 
@@ -50,7 +50,7 @@ __global__ void __launch_bounds__(kThreads) best_kernel(const BestArguments argu
   begin_kernel();
   float peak = -INFINITY, poison = 0;
   int best = INT32_MAX;
-  scan(arguments.logits + size_t(blockIdx.x) * arguments.vocab_size, arguments.vocab_size,
+  scan(arguments.logits + size_t(blockIdx.x) * arguments.stride, arguments.count,
        [&](int token, float logit) {
          poison = fmaf(logit, 0, poison);
          if (logit > peak) peak = logit, best = token;
@@ -97,8 +97,8 @@ __global__ void __launch_bounds__(kThreads) shortlist_kernel(const ShortlistArgu
 
 }  // namespace
 
-void launch_find_best(Stream& stream, const float* logits, int rows, int vocab_size, int* best) {
-  stream.launch(best_kernel, {dim3(rows), kThreads, kWarp * sizeof(float)}, {logits, vocab_size, best});
+void launch_find_best(Stream& stream, const float* logits, int rows, int stride, int count, int* best) {
+  stream.launch(best_kernel, {dim3(rows), kThreads, kWarp * sizeof(float)}, {logits, stride, count, best});
 }
 
 void launch_shortlists(Stream& stream, std::span<Shortlist> lists, int vocab_size) {

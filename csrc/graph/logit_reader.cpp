@@ -40,19 +40,20 @@ LogitReader::LogitReader(Device& device, Executor& executor, const Demands& dema
   if (!device.is_host()) device_sampler_.emplace(device, vocab_size_, demands.max_logit_rows);
 }
 
-void LogitReader::accept(std::vector<int> logit_rows) {
-  if (std::count(best_.as<int>(), best_.as<int>() + logit_rows.size(), kNotFinite) > 0) {
+void LogitReader::accept(Pass&& pass) {
+  if (std::count(best_.as<int>(), best_.as<int>() + pass.logit_rows.size(), kNotFinite) > 0) {
     throw Error(
         "The model's output is NaN or infinite, so its weights are damaged. Download or convert it again.");
   }
-  logit_rows_ = std::move(logit_rows);
+  logit_rows_ = std::move(pass.logit_rows);
+  vocabulary_ = pass.vocabulary;
 }
 
 std::span<float> LogitReader::logits(int row) {
   executor_.queue().copy(row_.data(), logits_ + index_of(row, logit_rows_) * vocab_size_,
-                         vocab_size_ * sizeof(float));
+                         vocabulary_ * sizeof(float));
   executor_.queue().synchronize();
-  return {row_.as<float>(), vocab_size_};
+  return {row_.as<float>(), vocabulary_};
 }
 
 bool LogitReader::queue_batch(size_t first, std::span<const int> logit_rows) {

@@ -20,7 +20,8 @@ class LogitReader {
   // drawn() to throw, so that the pass itself ends well.
   void queue_draws(const DrawSource& source, std::span<const int> logit_rows);
   // Once the pass has ended: which rows have logits. Throws if any is not finite.
-  void accept(std::vector<int> logit_rows);
+  void accept(Pass&& pass);
+  void forget() { logit_rows_.clear(); }
   // After that: a token for each of the queued draws.
   std::vector<int> drawn();
 
@@ -41,6 +42,7 @@ class LogitReader {
   PinnedMemory best_, row_, lists_;
   std::optional<DeviceSampler> device_sampler_;  // none where the logits lie in the host's memory
   std::vector<int> logit_rows_;
+  size_t vocabulary_ = 0;  // of the last pass
 
   std::vector<Draw> draws_;
   size_t batch_end_ = 0;

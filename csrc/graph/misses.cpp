@@ -10,6 +10,7 @@ namespace {
 
 // In pinned memory, each flag on a cache line of its own. The terms come first in the device's too.
 constexpr size_t kPosted = 128, kServed = 256, kLate = 384;
+constexpr float kStep = 2;
 constexpr size_t kDeal = 128, kDealt = 256;
 static_assert(sizeof(MissTerms) <= kPosted && sizeof(MissTerms) <= kDeal && sizeof(Deal) <= kDealt - kDeal);
 
@@ -53,8 +54,8 @@ Misses::Misses(Device& device, const Network& network, const ExpertLayout& layou
       shares_(kMostPickedRows),
       predictor_(layout.experts, layout.active) {
   const SharedRates rates = helper ? layout.options.rates[0] : SharedRates{1, 0, 1};
-  for (Shares& shares : shares_)
-    shares.fill(int(std::lround(MissCut::kWhole * rates.link / (rates.link + rates.cpu))));
+  link_part_ = float(rates.link / (rates.link + rates.cpu));
+  for (Shares& shares : shares_) shares.fill(MissCut::kWhole * link_part_);
 }
 
 MissTerms& Misses::terms() const { return *host_.as<MissTerms>(); }
@@ -75,7 +76,8 @@ size_t Misses::row_bytes(int layer, int part) const {
 void Misses::begin_pass(Executor& executor, RowRange layers, int rows) {
   pass_layers_ = layers, rows_ = rows;
   terms().first_ticket += uint32_t(layers_.size());
-  std::ranges::copy(shares_[rows - 1], terms().shares);
+  std::ranges::transform(shares_[rows - 1], terms().shares,
+                         [](float share) { return int(std::lround(share)); });
   std::fill_n(at<uint32_t>(host_, kLate), layers_.size(), 0);
   // An old ticket must not pass for a new one.
   std::atomic_ref(*at<uint32_t>(host_, kPosted)) = terms().first_ticket - 1;
@@ -84,7 +86,7 @@ void Misses::begin_pass(Executor& executor, RowRange layers, int rows) {
 }
 
 bool Misses::predicts(int layer) const {
-  return helper_ && rows_ == 1 && layer + 1 < pass_layers_.first + pass_layers_.count && knob("PREDICT", 1);
+  return helper_ && rows_ == 1 && layer + 1 < pass_layers_.first + pass_layers_.count;
 }
 
 Transfer Misses::prediction(int layer, const float* logits) const {
@@ -224,8 +226,10 @@ Misses::Traffic Misses::end_pass() {
       traffic.link_bytes += int64_t(experts * linked * row_bytes(layer, part));
       traffic.cpu_bytes += int64_t(experts * (rows - linked) * row_bytes(layer, part));
     }
-    int& next = shares_[rows_ - 1][bucket];
-    if (helper_) next = std::clamp(next + (at<uint32_t>(host_, kLate)[layer] ? 1 : -1), 0, +MissCut::kWhole);
+    // Waiting for the slower side costs more, so the steps settle where it is late less often.
+    const float step = kStep * (at<uint32_t>(host_, kLate)[layer] ? link_part_ : link_part_ - 1);
+    float& next = shares_[rows_ - 1][bucket];
+    next = std::clamp(next + (knob("EVEN", 0) ? (step > 0 ? 1 : -1) : step), 0.0f, float(MissCut::kWhole));
   }
   if (knob("SHOW", 0)) {
     for (int s : shares_[rows_ - 1]) printf("%d ", s);

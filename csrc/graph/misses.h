@@ -42,7 +42,7 @@ class Misses {
   Traffic end_pass();
 
  private:
-  using Shares = std::array<int, MissTerms::kMostCounted>;
+  using Shares = std::array<float, MissTerms::kMostCounted>;
 
   uint32_t ticket(int layer) const { return terms().first_ticket + layer; }
   MissTerms& terms() const;
@@ -70,6 +70,7 @@ class Misses {
   PinnedMemory host_;
   std::unique_ptr<Memory> device_;
   std::vector<ExpertJob> in_ram_;
+  float link_part_;             // of the rate of both together
   std::vector<Shares> shares_;  // for passes of one row, two, and so on
 
   RowRange pass_layers_;

@@ -12,6 +12,9 @@ namespace {
 constexpr size_t kReadsAhead = 16;  // each takes a slot from the cache
 constexpr int kMostPredictedRows = 1;
 
+// From one router's logits to the next one's, so that each can be a Transfer.
+size_t router_stride(int rows, int experts) { return round_up(size_t(rows) * experts, 4); }
+
 size_t table_bytes(int places) { return places * (sizeof(Choice) + sizeof(int)); }
 
 }  // namespace
@@ -19,7 +22,7 @@ size_t table_bytes(int places) { return places * (sizeof(Choice) + sizeof(int));
 Mixture::Offsets::Offsets(const Network& network, const Limits& limits) {
   const auto take = [&](size_t floats) { return std::exchange(end, end + round_up(floats, 64)); };
   const RoutedLayer& first = network.routed[0];
-  logits = take(size_t(kMaxRouters) * limits.max_rows * first.experts);
+  logits = take(kMaxRouters * router_stride(limits.max_rows, first.experts));
   const size_t picked_rows = greater(size_t(limits.max_rows), network.routed.size() * kMostPickedRows);
   picks = take(picked_rows * first.active * sizeof(Pick) / sizeof(float));
   table = take(table_bytes(limits.max_rows * first.active) / sizeof(float));
@@ -124,7 +127,7 @@ void Mixture::route(int layer) {
   predicts_ = serves_misses_ ? misses_->predicts(layer)
                              : layout_.experts.predicted > 0 && reads_drive() &&
                                    rows_ <= kMostPredictedRows && layer + 1 < own_layers_;
-  const size_t count = size_t(rows_) * experts_.experts;
+  const size_t count = router_stride(rows_, experts_.experts);
   const int width = layout_.network.width(routed().input);
   float *logits = device_memory_->as<float>() + at_.logits, *values = activations_.buffer(routed().input);
   std::vector<Router> routers;
@@ -134,10 +137,10 @@ void Mixture::route(int layer) {
                        weights_.vector(own.router_bias), logits + ahead * count, own.router_norm.epsilon});
   }
   const Transfer transfers[] = {
+      {picks(host_), picks(*device_memory_), routing_ ? sizeof(Pick) * rows_ * experts_.active : 0},
       serves_misses_ ? misses_->prediction(layer, logits + count)
                      : Transfer{host_.as<float>() + at_.logits, logits,
                                 routing_ && !predicts_ ? 0 : routers.size() * count * sizeof(float)},
-      {picks(host_), picks(*device_memory_), routing_ ? sizeof(Pick) * rows_ * experts_.active : 0},
       {host_.as<float>() + at_.values, values, shares() ? sizeof(float) * rows_ * width : 0}};
   trace_.time("compute", "router", 0, &executor_.queue(), [&] {
     const int seen = routed().router_input;
@@ -223,7 +226,7 @@ void Mixture::start_reads() {
 }
 
 void Mixture::read_predicted() {
-  const float* logits = host_.as<float>() + at_.logits + size_t(rows_) * experts_.experts;
+  const float* logits = host_.as<float>() + at_.logits + router_stride(rows_, experts_.experts);
   std::vector<int> likeliest(layout_.experts.predicted);
   for (int row = 0; row < rows_; ++row) {
     routes_.select(routed(1).routing, layout_.host_vector(routed(1).selection_bias),

@@ -31,7 +31,7 @@ bool Mixture::begin_pass(Pass& pass, bool has_helper) {
   early_.clear();
   rows_ = pass.size();
   pass_layers_ = pass.drafts ? RowRange{own_layers_, routed_count() - own_layers_} : RowRange{0, own_layers_};
-  const bool can_serve = misses_ && (has_helper || !helper_) && pass_layers_.count > 0 && knob("MISSES", 1);
+  const bool can_serve = misses_ && (has_helper || !helper_) && pass_layers_.count > 0;
   picked_ = rows_ <= most_picked_rows_ && (cache_.all_on_device() || can_serve);
   pass.serves_misses = serves_misses_ = picked_ && !cache_.all_on_device();
   if (picked_) list_moved_experts();
@@ -65,7 +65,8 @@ void Mixture::list_moved_experts() {
 void Mixture::run_picked() {
   trace_.time("compute", "experts", 0, &executor_.queue(), [&] {
     if (serves_misses_) return routing_->run_dealt(work(false), misses_->work(layer_));
-    routing_->run_picked(work(false), {listed() + first_expert(), picks(*device_memory_), experts_.active});
+    routing_->run_picked(
+        work(false), {listed() + first_expert(), picks(*device_memory_), experts_.active, experts_.experts});
   });
 }
 
@@ -99,7 +100,7 @@ void Mixture::end_pass() {
 
 // `chosen_` holds the pass's misses.
 void Mixture::trade_experts() {
-  const double allowed = kGapSeconds + knob("TRADE", 5) * .01 * (host_stamp()() - began_at_);
+  const double allowed = kGapSeconds + kTradingShare * (host_stamp()() - began_at_);
   trading_seconds_ = lesser(0.0, trading_seconds_) + allowed;
   while (trading_seconds_ > 0 && !chosen_.empty()) {
     const auto likeliest =

@@ -159,7 +159,14 @@ void Model::project(const Pass& pass, const Projection& projection) {
     mailbox = helper_->submit(on_host, pass.input_rows(on_host.logit_rows_only), projection.shared);
     executor_->send_input(mailbox);
   }
-  if (!projection.resident.empty()) multiply(projection.resident);
+  if (pass.drafts && projection.input.logit_rows_only) {
+    std::vector<Product> first = projection.resident;
+    for (Product& product : first) product.rows = lesser(product.rows, pass.vocabulary - product.first_row);
+    std::erase_if(first, [](const Product& product) { return product.rows <= 0; });
+    multiply(first);
+  } else if (!projection.resident.empty()) {
+    multiply(projection.resident);
+  }
   for (Product product : projection.streamed) {
     product.weights = streamer_->acquire(executor_->queue());
     multiply({&product, 1});
@@ -237,7 +244,7 @@ void Model::run_whole_pass(std::span<const Row> rows, const PageTables& page_tab
                                   shares.weights <= 1 && pass.size() <= CpuHelper::kMaxRows),
           "the CPU cannot take a share of this pass");
   require(shares.kv >= 0 && shares.kv <= 1, "a share is between 0 and 1");
-  reader_.accept({});
+  reader_.forget();
   select_program(shares.weights, loans_for(pass));
   const SharedAttention attention = locate(pass, rows, shares.kv);
   in_step_ = false;
@@ -262,7 +269,7 @@ void Model::run_whole_pass(std::span<const Row> rows, const PageTables& page_tab
   if (reads_drive_) source_->check_unchanged();
   if (recurrent_) recurrent_->finish();
   in_step_ = true;
-  reader_.accept(std::move(pass.logit_rows));
+  reader_.accept(std::move(pass));
 }
 
 std::vector<int> Model::forward(std::span<const Row> rows, const PageTables& page_tables,
@@ -283,7 +290,7 @@ std::vector<double> Model::measure_layers(std::span<const Row> rows, const PageT
 void Model::forward_layers(std::span<const Row> rows, const PageTables& page_tables,
                            std::span<const int> layers) {
   Pass pass = build_pass(layout_, rows, page_tables);
-  reader_.accept({});
+  reader_.forget();
   select_program(cpu_share_, greater(loans_.lent(), state_.pages().note_use(pass)));
   require(!mixture_ && !recurrent_, "a mixture or a recurrent model cannot run some of its layers alone");
   require(Program::is_resident(program_->head()), "the head is not resident");
@@ -299,13 +306,15 @@ void Model::forward_layers(std::span<const Row> rows, const PageTables& page_tab
     if (!pass.logit_rows.empty()) reader_.find_best();
   };
   executor_->run(pass, false, operations, [] {});
-  reader_.accept(std::move(pass.logit_rows));
+  reader_.accept(std::move(pass));
 }
 
-void Model::forward_draft(std::span<const Row> rows, const PageTables& page_tables) {
+void Model::forward_draft(std::span<const Row> rows, const PageTables& page_tables, int vocabulary) {
   Pass pass = build_pass(layout_, rows, page_tables);
+  require(vocabulary >= 0, "a vocabulary cannot be negative");
+  if (vocabulary > 0) pass.vocabulary = lesser(pass.vocabulary, vocabulary);
   pass.drafts = true;
-  reader_.accept({});
+  reader_.forget();
   select_program(cpu_share_, greater(loans_.lent(), state_.pages().note_use(pass)));
   require(!program_->draft().empty() && !Program::streams(program_->draft()), "no drafting head is resident");
   const SharedAttention attention = locate(pass, rows, 0);
@@ -316,7 +325,7 @@ void Model::forward_draft(std::span<const Row> rows, const PageTables& page_tabl
   };
   execute(pass, attention, program_->draft(), true, operations, {});
   in_step_ = true;
-  reader_.accept(std::move(pass.logit_rows));
+  reader_.accept(std::move(pass));
 }
 
 void Model::copy_kv(std::span<const std::pair<int, int>> moves) {

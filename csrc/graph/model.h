@@ -52,7 +52,8 @@ class Model {
   // A pass through some layers only. They and the head must be resident, so the streamer is not disturbed.
   void forward_layers(std::span<const Row> rows, const PageTables& page_tables, std::span<const int> layers);
   // A pass through the model's own drafting head, whose dense weights must be resident. Every row is a guess.
-  void forward_draft(std::span<const Row> rows, const PageTables& page_tables);
+  // With a `vocabulary`, only so many of the first tokens get logits.
+  void forward_draft(std::span<const Row> rows, const PageTables& page_tables, int vocabulary);
   // A pass that returns ResidualMeter's similarities.
   std::vector<double> measure_layers(std::span<const Row> rows, const PageTables& page_tables,
                                      const std::function<void()>& between_layers);

@@ -6,7 +6,7 @@
 namespace ntx {
 namespace {
 
-constexpr size_t kReadsAtOnce = 512;
+constexpr size_t kReadsAtOnce = 512, kFewReads = 64;
 
 size_t stride_for(size_t row_bytes) { return round_up(row_bytes + kOverread, 16); }
 size_t read_room(size_t row_bytes) { return round_up(row_bytes, kBlock) + kBlock; }
@@ -32,7 +32,7 @@ NgramTable::NgramTable(Device& device, Source& source, const ModelLayout& layout
       tokens_(layout.limits.kv_pages * kPageSize) {}
 
 void NgramTable::start(Pass& pass, std::span<const Row> rows) {
-  if (reading_.valid()) reading_.wait();  // of a pass that was abandoned
+  reading_ = {};  // which waits for that of a pass that was abandoned
   std::unordered_map<int, size_t> places;
   std::vector<int> wanted;
   const auto want = [&](int table_row) {
@@ -59,7 +59,9 @@ void NgramTable::start(Pass& pass, std::span<const Row> rows) {
       for (; head < back * heads_each; ++head) want(int(op_.starts[head] + hash % op_.sizes[head]));
     }
   }
-  reading_ = std::async(matrix_.rows_c() > 0 ? std::launch::async : std::launch::deferred,
+  // Waking a thread, and being woken by it, takes longer than reading a few rows.
+  const bool meanwhile = matrix_.rows_c() > 0 && wanted.size() > kFewReads;
+  reading_ = std::async(meanwhile ? std::launch::async : std::launch::deferred,
                         [this, wanted = std::move(wanted)] { read(wanted); });
 }
 

@@ -105,6 +105,7 @@ Pass build_pass(const ModelLayout& layout, std::span<const Row> rows, const Page
   require(!rows.empty() && rows.size() <= size_t(layout.limits.max_rows),
           "a pass takes from 1 to max_rows rows");
   Pass pass;
+  pass.vocabulary = layout.network.width(layout.network.logits);
   std::vector<bool> seen(page_tables.size());
   while (!rows.empty()) {
     const int sequence = rows[0].sequence;

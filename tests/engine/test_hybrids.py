@@ -11,6 +11,7 @@ import ntx
 from ntx.convert.converter import convert
 from ntx.convert.synth import blueprint_of, write_random
 from ntx.decode.draft.assembly import drafters_of
+from ntx.decode.draft.own_head import COMMON_TOKENS, guessed_vocabulary
 from ntx.decode.draft.pacing import FixedSize
 from ntx.decode.draft.speculation import Speculation
 from ntx.decode.request import AnswerSettings, Request
@@ -85,6 +86,25 @@ def test_drafting_head_matches_transformers(name, backend):
             )
             ours.append(runner.logits(0))
     assert worst_error(np.array(ours), model.draft_logits(tokens, known)[known:]) < 0.01
+
+
+@pytest.mark.parametrize("backend", DEVICES)
+def test_a_head_can_guess_among_the_first_tokens_alone(backend):
+    with load(hybrid_model("qwen35").gguf_by_llama_cpp("f16"), backend, rows=12, mtp=True) as runner:
+        feed(runner, TOKENS[:3])
+        row = Row(5, 0, 3, 3, wants_logits=True)
+        runner.forward_draft([row], sole_sequence(runner))
+        whole = runner.logits(0)
+        vocabulary = int(whole.argmax())  # which leaves out the likeliest
+        runner.forward_draft([row], sole_sequence(runner), vocabulary)
+        np.testing.assert_array_equal(runner.logits(0), whole[:vocabulary])
+        assert runner.likeliest(1, 1.0, 0)[0][0][0] == whole[:vocabulary].argmax()
+
+
+def test_a_head_guesses_among_all_tokens_while_rare_ones_are_frequent():
+    common, rare = [7] * 200, [COMMON_TOKENS] * 8
+    assert guessed_vocabulary(common + rare[1:]) == guessed_vocabulary(rare + common) == COMMON_TOKENS
+    assert guessed_vocabulary(common + rare) == 0
 
 
 @pytest.mark.parametrize("backend", DEVICES)

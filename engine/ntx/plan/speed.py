@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from ntx.blocks.operations import Attend, Delta, Experts, Route
 from ntx.plan.host import Contention, Rates
 from ntx.plan.loans import at_depth
 from ntx.plan.placement import multiplied_matrices, total_bytes
@@ -12,17 +13,18 @@ from ntx.sizes import GIB, format_size
 
 # The roofline grants a plan this much for everything but weights and the KV cache.
 ROOFLINE_ALLOWANCE = 2 * GIB
-# Kernels reach about this share of the memory's rate, and a layer on a GPU has this fixed cost.
+# Kernels reach about this share of the memory's rate, and each on a GPU has this fixed cost.
 _KERNEL_EFFICIENCY = 0.9
-_GPU_LAYER_SECONDS = 20e-6
+_KERNEL_SECONDS = 2.7e-6
+_KERNELS = {Attend: 2, Delta: 2, Route: 2, Experts: 3}  # of the operations that count for more than one
 _CPU_EFFICIENCY = 0.9  # the rest goes to threads waiting for one another
 _ATTENTION_EFFICIENCY = {"cuda": 0.88, "cpu": 0.75}
 _HAND_OVER_SECONDS = 20e-6  # for each layer whose attention the CPU shares
 _SHARED_LAYER_SECONDS = 60e-6  # and for each whose weights it shares
 _KV_VALUE_BYTES = {False: 2, True: 34 / 32}  # by whether they are quantised
-# A mixture on a GPU. Its experts come in short bursts, which do not reach a path's steady rate.
-_ROUTING_SECONDS = 35e-6  # for a layer to go from the GPU to the host and back
-_PICKING_SECONDS = 15e-6  # in its place, where all experts are in VRAM
+_DEALING_SECONDS = 10e-6  # for a routed layer on a GPU to hand its misses to the CPU and the link
+# With a drive, the host steers each such layer. Short bursts do not reach a path's steady rate.
+_ROUTING_SECONDS = 25e-6
 _MISS_SECONDS = 10e-6  # for each expert that is not in VRAM
 _BURST_EFFICIENCY = 0.8
 
@@ -87,9 +89,7 @@ def _weight_seconds(
     tiers = plan.pass_bytes
     seconds = _path_seconds(plan, rates, tiers["B"] + tiers["C"], tiers["C"])
     if plan.host.gpu:
-        seconds["compute"] = (
-            seconds["compute"] / _KERNEL_EFFICIENCY + len(plan.network.layers) * _GPU_LAYER_SECONDS
-        )
+        seconds["compute"] = seconds["compute"] / _KERNEL_EFFICIENCY + _kernels(plan) * _KERNEL_SECONDS
     if single and not plan.host.gpu:
         seconds["compute"] = sum(tiers.values()) / single.cpu / _CPU_EFFICIENCY
     beside_cpu = seconds["compute"] / 2 + attention + len(plan.network.layers) * _SHARED_LAYER_SECONDS
@@ -107,14 +107,19 @@ def _weight_seconds(
     if plan.experts:
         # An expert cannot be fetched before it is chosen, so the paths mostly take turns.
         total = sum(seconds.values())
-        if plan.host.gpu:
+        if plan.host.gpu and tiers["C"]:
             misses = plan.experts.active * (1 - plan.experts.hit_rates["A"])
             total = seconds["compute"] + (total - seconds["compute"]) / _BURST_EFFICIENCY
-            total += plan.network.routed_layers * (
-                _ROUTING_SECONDS + misses * _MISS_SECONDS if misses else _PICKING_SECONDS
-            )
+            total += plan.network.routed_layers * (_ROUTING_SECONDS + misses * _MISS_SECONDS)
+        elif plan.host.gpu and tiers["B"]:
+            total += plan.network.routed_layers * _DEALING_SECONDS
         return {Estimate(seconds).bottleneck: total}
     return seconds
+
+
+def _kernels(plan: Plan) -> int:
+    program = plan.network.program
+    return sum(_KERNELS.get(type(each), 1) for each in program.operations[: program.draft_start])
 
 
 def roofline(

@@ -153,9 +153,14 @@ class Runner:
         """A pass through those layers alone. They and the head must be resident."""
         self._framed().forward_layers(rows, page_tables, layers)
 
-    def forward_draft(self, rows: Sequence[Row], page_tables: Sequence[Sequence[int]]) -> None:
-        """A pass through the model's drafting head. Its logits guess the token after each row's."""
-        self._framed().forward_draft(rows, page_tables)
+    def forward_draft(
+        self, rows: Sequence[Row], page_tables: Sequence[Sequence[int]], vocabulary: int = 0
+    ) -> None:
+        """A pass through the model's drafting head. Its logits guess the token after each row's.
+
+        With a `vocabulary`, only so many of the first tokens get logits.
+        """
+        self._framed().forward_draft(rows, page_tables, vocabulary)
 
     def chosen_blocks(self, row: int) -> NDArray[np.bool_]:
         """For each block up to the row's own, whether the last indexer of the last pass chose it."""

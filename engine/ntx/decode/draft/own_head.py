@@ -13,10 +13,23 @@ from ntx.runtime.passes import NO_PARENT, Row
 _CHILDREN = 3
 _LEAST_CHANCE = 0.05
 _LIKELY_CHILD = 0.8
+# Most of a guess's cost is the output matrix. A vocabulary begins with its commonest tokens, and so many of
+# Qwen's cover 97 to 99% of English and code.
+COMMON_TOKENS = 65536
+_RECENT_TOKENS, _MOST_RARE_SHARE = 128, 0.06
 
 
 class HeadRunner(Guesser, Protocol):
-    def forward_draft(self, rows: Sequence[Row], page_tables: Sequence[Sequence[int]]) -> None: ...
+    def forward_draft(
+        self, rows: Sequence[Row], page_tables: Sequence[Sequence[int]], vocabulary: int
+    ) -> None: ...
+
+
+def guessed_vocabulary(tokens: Sequence[int]) -> int:
+    """0, for all of it, while the text has many other tokens, as one in another script does."""
+    recent = tokens[-_RECENT_TOKENS:]
+    rare = sum(token >= COMMON_TOKENS for token in recent)
+    return COMMON_TOKENS if rare <= _MOST_RARE_SHARE * len(recent) else 0
 
 
 class HeadDrafter:
@@ -33,10 +46,11 @@ class HeadDrafter:
     def guess(self, generation: Generation, guesses: Guesses, order: Order) -> None:
         root, node, chance = generation.table.filled, ROOT, 1.0
         temperature = guessing_temperature(generation.sampler.temperature)
+        vocabulary = guessed_vocabulary(generation.tokens)
         for slot in range(root, root + min(guesses.max_depth, order.size - 1)):
             started = time.perf_counter()
             row = Row(guesses.tokens[node], 0, slot, slot, NO_PARENT, True, range(root, slot))
-            self._runner.forward_draft([row], [generation.table.pages])
+            self._runner.forward_draft([row], [generation.table.pages], vocabulary)
             (children,) = self._runner.likeliest(_CHILDREN, temperature, _LEAST_CHANCE / chance)
             if not children:
                 return
