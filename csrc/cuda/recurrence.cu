@@ -180,7 +180,9 @@ class DeltaBlock {
     float decay_gate = 0, strength_gate = 0;
     NTX_UNROLL for (int i = 0; i < kWarpSteps; ++i) {
       stage(fetched[i], batch[own + i]);
-      if (lane_index() == i) decay_gate = fetched[i].decay_gate, strength_gate = fetched[i].strength_gate;
+      // As sums, since an index would move the array out of the registers.
+      decay_gate += lane_index() == i ? fetched[i].decay_gate : 0;
+      strength_gate += lane_index() == i ? fetched[i].strength_gate : 0;
     }
     if (lane_index() < kWarpSteps) {
       Staged& to = batch[own + lane_index()];
