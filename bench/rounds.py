@@ -26,7 +26,7 @@ from ntx.measure.sequence import feed
 from ntx.plan.options import RuntimeOptions
 from ntx.plan.sharing import Sharing
 from ntx.runtime import nvml
-from ntx.runtime.passes import NO_PARENT, Draw, Row, sole_sequence
+from ntx.runtime.passes import NO_PARENT, Row, sole_sequence
 from ntx.runtime.runner import Runner
 
 _SHARPENING = 0.08  # of the temperature, for logits that spread by about 1

@@ -186,7 +186,7 @@ class Executor {
 
   // Calls `operations` and waits for them. With `repeatable`, they depend on nothing but the kind and shape
   // of the pass, and the executor may replay a recording instead. `meanwhile` is called once they are queued.
-  // What it queues is never recorded, and is waited for too.
+  // What it queues is never recorded, and is waited for too. A pass without rows may only be queued.
   virtual void run(const Pass& pass, bool repeatable, const std::function<void()>& operations,
                    const std::function<void()>& meanwhile) = 0;
 

@@ -113,7 +113,7 @@ void CudaExecutor::upload(const Pass& pass) {
   };
   pass_.row_count = pass.size();
   pass_.row_rotations = demands_.rotations;
-  vocabulary_ = pass.vocabulary;
+  if (!pass.rows.empty()) vocabulary_ = pass.vocabulary;
   logit_count_ = int(pass.logit_rows.size());
   pass_.rotations = put(pass.rotations);
   pass_.embeddings = put(pass.embeddings);
@@ -145,7 +145,14 @@ void CudaExecutor::run(const Pass& pass, bool repeatable, const std::function<vo
                        const std::function<void()>& meanwhile) {
   const std::atomic_ref lost(*patience_.lost);
   lost = 0;
+  if (std::exchange(is_replaying_, false)) finished_uploading_.wait_on_host();
   upload(pass);
+  // Nothing on the host needs a replay's result, so it goes on while the next pass is prepared.
+  if (pass.rows.empty()) {
+    stream_.signal(finished_uploading_);
+    is_replaying_ = true;
+    return repeat(pass, operations);
+  }
   repeatable ? repeat(pass, operations) : operations();
   meanwhile();
   if (repeatable) {

@@ -71,7 +71,8 @@ class CudaExecutor final : public Executor {
   PinnedMemory description_, lost_patience_;
   Stream stream_;
   Patience patience_;
-  Event finished_;
+  Event finished_, finished_uploading_;
+  bool is_replaying_ = false;
   uint8_t *device_description_, *image_;
   GemmInput gemm_input_;
   SplitScratch split_;

@@ -141,10 +141,12 @@ class DeltaBlock {
         for (int i = 0; i < lesser(kBatch, chain_.steps.count - first); ++i) apply(batch[i]);
         continue;
       }
-      // Without branches, one token's output overlaps with the next one's update.
+      // Outputs are put off, so that their shuffles overlap.
       for (int run = 0; run < kBatch; run += kWarpSteps) {
-        NTX_UNROLL for (int i = 0; i < kWarpSteps; ++i)
-            update(batch[run + i], batch[run + i].step.node, true);
+        float2 sums[kWarpSteps];
+        NTX_UNROLL for (int i = 0; i < kWarpSteps; ++i) sums[i] = update(batch[run + i]);
+        NTX_UNROLL for (int i = 0; i < kWarpSteps; ++i) sums[i] = across_lanes(sums[i]);
+        NTX_UNROLL for (int i = 0; i < kWarpSteps; ++i) output(batch[run + i].step.node, sums[i]);
       }
     }
   }
@@ -232,12 +234,16 @@ class DeltaBlock {
     const DeltaStep step = token.step;
     if (step.start == DeltaStep::kFromZero) for_own([](float4& own, int, int) { own = {0, 0, 0, 0}; });
     if (step.start == DeltaStep::kFromState) load_state();
-    if (step.node != kNoNode) update(token, step.node, step.outputs);
+    if (step.node != kNoNode) {
+      const float2 sums = update(token);
+      if (step.outputs) output(step.node, across_lanes(sums));
+    }
     if (step.save)
       for_own([&](float4& own, int column, int four) { store_four(place(step.save, column, four), own); });
   }
 
-  __device__ __forceinline__ void update(const Staged& token, int node, bool outputs) {
+  // Returns the lane's part of its columns' outputs.
+  __device__ __forceinline__ float2 update(const Staged& token) {
     float4 key[kOwnFours], query[kOwnFours];
     NTX_UNROLL for (int four = 0; four < kOwnFours; ++four) key[four] = load_four(token.key + own_four(four)),
                                                             query[four] =
@@ -263,8 +269,14 @@ class DeltaBlock {
              fmaf(by.z, change, own.z * decay), fmaf(by.w, change, own.w * decay)};
       sums[column] += dot(own, query[four]);
     });
-    if (!outputs) return;
-    const float2 both = {warp_sum<kLanes>(sums[0]), warp_sum<kLanes>(sums[1])};
+    return {sums[0], sums[1]};
+  }
+
+  static __device__ __forceinline__ float2 across_lanes(float2 own) {
+    return {warp_sum<kLanes>(own.x), warp_sum<kLanes>(own.y)};
+  }
+
+  __device__ __forceinline__ void output(int node, float2 both) const {
     float* out =
         rule_.out + (size_t(node) * rule_.value_heads + head()) * rule_.value_size + blockIdx.x * kColumns;
     if (lane_index() % kLanes == 0) *reinterpret_cast<float2*>(out + own_column()) = both;

@@ -6,7 +6,8 @@
 namespace ntx {
 namespace {
 
-constexpr size_t kReadsAtOnce = 512, kFewReads = 64;
+constexpr size_t kReadsAtOnce = 256, kFewReads = 64;
+constexpr size_t kReaders = 4;  // a prompt wants tens of thousands of rows, which one queue is slow to bring
 
 size_t stride_for(size_t row_bytes) { return round_up(row_bytes + kOverread, 16); }
 size_t read_room(size_t row_bytes) { return round_up(row_bytes, kBlock) + kBlock; }
@@ -17,7 +18,7 @@ size_t NgramTable::host_bytes(const LookUp& op, int row_width, const Limits& lim
   constexpr size_t kBookkeeping = 64;
   const size_t widest = sizeof(float) * row_width;
   return limits.max_rows * op.sizes.size() * (stride_for(widest) + kBookkeeping) +
-         kReadsAtOnce * read_room(widest) + sizeof(int) * limits.kv_pages * kPageSize;
+         kReaders * kReadsAtOnce * read_room(widest) + sizeof(int) * limits.kv_pages * kPageSize;
 }
 
 NgramTable::NgramTable(Device& device, Source& source, const ModelLayout& layout, const LookUp& op,
@@ -28,7 +29,7 @@ NgramTable::NgramTable(Device& device, Source& source, const ModelLayout& layout
       in_ram_(weights.tier_b(op.matrix)),
       stride_(stride_for(matrix_.row_bytes())),
       staging_(device, layout.limits.max_rows * op.sizes.size() * stride_),
-      blocks_(kReadsAtOnce * read_room(matrix_.row_bytes())),
+      blocks_(kReaders * kReadsAtOnce * read_room(matrix_.row_bytes())),
       tokens_(layout.limits.kv_pages * kPageSize) {}
 
 void NgramTable::start(Pass& pass, std::span<const Row> rows) {
@@ -62,26 +63,38 @@ void NgramTable::start(Pass& pass, std::span<const Row> rows) {
   // Waking a thread, and being woken by it, takes longer than reading a few rows.
   const bool meanwhile = matrix_.rows_c() > 0 && wanted.size() > kFewReads;
   reading_ = std::async(meanwhile ? std::launch::async : std::launch::deferred,
-                        [this, wanted = std::move(wanted)] { read(wanted); });
+                        [this, wanted = std::move(wanted)] { read_all(wanted); });
 }
 
 void NgramTable::await() {
   if (reading_.valid()) reading_.get();
 }
 
-void NgramTable::read(std::span<const int> wanted) {
+void NgramTable::read_all(std::span<const int> wanted) {
+  const size_t each = round_up(ceil_div(wanted.size(), kReaders), kReadsAtOnce);
+  std::vector<std::future<void>> others;
+  for (size_t reader = 1; reader * each < wanted.size(); ++reader)
+    others.push_back(std::async(std::launch::async, &NgramTable::read, this, wanted, reader, each));
+  read(wanted, 0, each);
+  for (std::future<void>& other : others) other.get();
+}
+
+// A reader takes its own `each` of them.
+void NgramTable::read(std::span<const int> wanted, size_t reader, size_t each) {
+  const size_t end = lesser(wanted.size(), (reader + 1) * each);
   const size_t bytes = matrix_.row_bytes();
   std::vector<Read> reads;
   std::vector<uint8_t*> targets;
-  for (size_t i = 0; i < wanted.size(); ++i) {
+  for (size_t i = reader * each; i < end; ++i) {
     uint8_t* to = staging_.data() + i * stride_;
     if (wanted[i] < matrix_.rows_b) {
       std::memcpy(to, in_ram_ + wanted[i] * bytes, bytes);
     } else {
-      reads.push_back({matrix_.range(wanted[i], 1), blocks_.data() + reads.size() * read_room(bytes)});
+      reads.push_back({matrix_.range(wanted[i], 1),
+                       blocks_.data() + (reader * kReadsAtOnce + reads.size()) * read_room(bytes)});
       targets.push_back(to);
     }
-    if (reads.empty() || (reads.size() < kReadsAtOnce && i + 1 < wanted.size())) continue;
+    if (reads.empty() || (reads.size() < kReadsAtOnce && i + 1 < end)) continue;
     source_.read(reads);
     for (size_t j = 0; j < reads.size(); ++j)
       std::memcpy(targets[j], reads[j].blocks + reads[j].range.skew(), bytes);

@@ -22,7 +22,8 @@ class NgramTable {
   void set_tokens(int page, std::span<const int> tokens);
 
  private:
-  void read(std::span<const int> wanted);
+  void read_all(std::span<const int> wanted);
+  void read(std::span<const int> wanted, size_t reader, size_t each);
 
   Source& source_;
   const LookUp& op_;

@@ -83,6 +83,17 @@ def test_answer_is_the_plain_one(kinds, size, asked):
     assert generation.accepted_tokens > 0 or "model" not in kinds
 
 
+@pytest.mark.parametrize("parallel", [1, 3])
+@pytest.mark.parametrize("size", [2, 17])
+def test_draws_that_go_with_the_pass_change_no_answer(size, parallel, monkeypatch):
+    asked = [request(temperature=0.8, seed=seed, frequency_penalty=0.1 * seed) for seed in range(3)]
+    scheduler = drafting("model", FixedSize(size), parallel)
+    monkeypatch.setattr(Model, "draws_on_gpu", True, raising=False)
+    drafted, generations = answers(scheduler, asked)
+    assert drafted == answers(drafting("", None), asked)[0]
+    assert all(each.accepted_tokens for each in generations)
+
+
 @settings(max_examples=25, deadline=None, derandomize=True)
 @given(
     prompts=st.lists(st.text("ab", min_size=1, max_size=70), min_size=1, max_size=5),

@@ -1,6 +1,6 @@
 """One answer in the making: its tokens, their text, and when it ends."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Literal, NamedTuple, Protocol
 
 from ntx.decode.chain import Chain
@@ -59,6 +59,7 @@ class Generation:
         self._chain_draw: Draw | None = None
         self.constraint = settings.constraint() if settings.constraint else None
         self.drawn: int | None = None  # the next token, where a pass has drawn it and it is not yet appended
+        self.drawn_ahead: dict[int, int] = {}  # by row of the last pass: the tokens of `draws_after`
         self.table = PageTable()
         self.scores = PromptScores(request.prompt, self.top_logprobs or 0) if settings.scores_prompt else None
         self.has_begun = False  # the prompt has been read
@@ -84,6 +85,29 @@ class Generation:
             return draw
         self._chain_draw = draw
         return Draw(row)  # the cheapest, since its token will be set aside
+
+    def draws_after(self, guesses: Sequence[tuple[int, int]]) -> list[Draw]:
+        """Those that follow `next_draw` if each guess, a row and its token, comes true.
+
+        There are none where a draw needs the one before it, or costs nothing later.
+        """
+        if self.constraint or self._chain or not self.sampler.temperature:
+            return []
+        draws, length = [], len(self.tokens)
+        for skipped, (row, token) in enumerate(guesses):
+            self.tokens.append(token)  # a copy of a long text would cost more than is saved
+            draws.append(self.sampler.draw_ahead(row, self.tokens, self.prompt_length, skipped))
+        del self.tokens[length:]
+        return draws
+
+    def token_from(self, runner: PassRunner, row: int) -> int:
+        """The next token, which that row of the last pass gives."""
+        if self.drawn is not None:
+            return self.drawn
+        if row not in self.drawn_ahead:
+            return runner.draw(self.next_draw(row))
+        self.sampler.skip()
+        return self.drawn_ahead.pop(row)
 
     def append_drawn(self, token: int, runner: PassRunner, row: int) -> Update:
         """Appends the token for `next_draw`, which was drawn from that row of the last pass."""

@@ -89,10 +89,24 @@ class Sampler:
         self.temperature = 0.0 if greedy else settings.temperature
         # Random() drops a seed's sign.
         self._random = random.Random(None if settings.seed is None else settings.seed % 2**64)
+        self._uniforms: list[float] = []  # of the next tokens
+
+    def skip(self) -> None:
+        """Passes over a token whose draw was made ahead."""
+        del self._uniforms[0]
 
     def draw(self, row: int, tokens: list[int], prompt_length: int, allowed: MaskSource = None) -> Draw:
         """The draw of the token that follows `tokens`."""
+        draw = self.draw_ahead(row, tokens, prompt_length, 0, allowed)
+        self.skip()
+        return draw
+
+    def draw_ahead(
+        self, row: int, tokens: list[int], prompt_length: int, skipped: int, allowed: MaskSource = None
+    ) -> Draw:
+        """The same, as it will be after so many other draws."""
         settings = self._settings
+        self._uniforms += (self._random.random() for _ in range(skipped + 1 - len(self._uniforms)))
         # Histories are copied and cross into native code, so they are left out where no penalty reads them.
         window = 0 if settings.repeat_penalty == 1 else settings.repeat_last_n
         window = len(tokens) if window < 0 else window
@@ -103,7 +117,7 @@ class Sampler:
             top_k=settings.top_k,
             top_p=settings.top_p or 1.0,
             min_p=settings.min_p,
-            uniform=self._random.random(),
+            uniform=self._uniforms[skipped],
             repeat_penalty=settings.repeat_penalty,
             repeat_history=tokens[-window:] if window else (),
             presence_penalty=settings.presence_penalty,

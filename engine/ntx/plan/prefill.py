@@ -1,5 +1,6 @@
 """How fast a plan reads a prompt."""
 
+from ntx.blocks.operations import Compute, Convolve, Delta
 from ntx.blocks.weights import Use
 from ntx.plan.host import Rates
 from ntx.plan.loans import at_depth
@@ -12,6 +13,8 @@ _PASS_EFFICIENCY = 0.85  # the rest goes to norms, conversions and the host
 # On a GPU, a long pass pads each expert's rows to a tile, and waits in each layer for the host to group them.
 _PADDING_ROWS = 32
 _GROUPING_SECONDS, _CHOICE_SECONDS = 100e-6, 0.15e-6
+_DELTA_SECONDS = 0.35e-6  # for a row in a recurrent layer on a GPU, which takes its rows one after another
+_ELEMENTWISE_EFFICIENCY = 0.4
 
 
 def prefill_tok_s(plan: Plan, rates: Rates, products: float, tokens: int) -> float:
@@ -36,6 +39,8 @@ def _chunk_seconds(plan: Plan, rates: Rates, products: float, start: int, end: i
     )
     multiplying = rows * (weights + attended / _ATTENTION_EFFICIENCY[plan.device]) / products
     computing = max(multiplying, sum(tiers.values()) / rates.compute) / _PASS_EFFICIENCY
+    if plan.host.gpu:
+        computing += rows * _row_seconds(plan, rates)
     over_link = (tiers["B"] + tiers["C"]) / rates.link if rates.link else 0
     if plan.experts and plan.host.gpu:
         chosen = routed * network.active_experts / network.experts / products / _PASS_EFFICIENCY
@@ -49,3 +54,15 @@ def _chunk_seconds(plan: Plan, rates: Rates, products: float, start: int, end: i
     from_drive = tiers["C"] / rates.drive if rates.drive else 0
     spilled = state_reads(plan, start).spilled / rates.link if rates.link else 0
     return max(computing, over_link, from_drive) + spilled
+
+
+def _row_seconds(plan: Plan, rates: Rates) -> float:
+    """Of the operations that multiply no matrix."""
+    program, values, rules = plan.network.program, 0, 0
+    for each in program.operations[: program.draft_start]:
+        if isinstance(each, Compute):
+            values += 2 * each.parts * max(operand.size for operand in each.operands)
+        elif isinstance(each, Convolve):
+            values += 2 * program.tracks[each.track].width
+        rules += isinstance(each, Delta)
+    return rules * _DELTA_SECONDS + 4 * values / rates.compute / _ELEMENTWISE_EFFICIENCY

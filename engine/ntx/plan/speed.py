@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ntx.blocks.operations import Attend, Delta, Experts, Route
+from ntx.blocks.operations import Attend, Experts, Route
 from ntx.plan.host import Contention, Rates
 from ntx.plan.loans import at_depth
 from ntx.plan.placement import multiplied_matrices, total_bytes
@@ -15,8 +15,8 @@ from ntx.sizes import GIB, format_size
 ROOFLINE_ALLOWANCE = 2 * GIB
 # Kernels reach about this share of the memory's rate, and each on a GPU has this fixed cost.
 _KERNEL_EFFICIENCY = 0.9
-_KERNEL_SECONDS = 2.7e-6
-_KERNELS = {Attend: 2, Delta: 2, Route: 2, Experts: 3}  # of the operations that count for more than one
+_KERNEL_SECONDS = 3.4e-6
+_KERNELS = {Attend: 3, Route: 2, Experts: 4}  # of the operations that count for more than one
 _CPU_EFFICIENCY = 0.9  # the rest goes to threads waiting for one another
 _ATTENTION_EFFICIENCY = {"cuda": 0.88, "cpu": 0.75}
 _HAND_OVER_SECONDS = 20e-6  # for each layer whose attention the CPU shares

@@ -101,6 +101,7 @@ class Runner:
             self.guess_limits = GuessLimits(plan.limits.guesses, plan.network.guesses_in_chains)
         if plan.limits.exact:  # a tree's branches lie in other slots than they would alone, which orders sums
             self.guess_limits = self.guess_limits._replace(in_chains=True)
+        self.draws_on_gpu = bool(plan.host.gpu)
         self.max_rows = plan.limits.max_rows
         self.max_logit_rows = plan.limits.max_logit_rows
 

@@ -1,5 +1,6 @@
 """One round: draft a tree for each answer, check them all in one pass, and keep what the model drew."""
 
+import itertools
 import time
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -14,6 +15,7 @@ from ntx.decode.state.cache import StateCache
 from ntx.runtime.passes import PAGE_SIZE, Draw, PassRunner, Row, guess_limits
 
 MAX_DEPTH = 32
+_DRAWN_AHEAD = 3  # of a round, since each draw after the pass costs a trip to the GPU and back
 
 
 class Company(NamedTuple):
@@ -105,12 +107,22 @@ def _check(
     page_tables = [*company.page_tables, *(generation.table.pages for generation in generations)]
     # A root's draw depends on no guess, so it goes with the pass, and its mask is computed meanwhile.
     roots = [generation.next_draw(row) for generation, row in zip(generations, first_rows, strict=True)]
-    tokens = runner.forward(rows, page_tables, [*company.draws, *roots])
-    picked, from_roots = tokens[: len(company.draws)], tokens[len(company.draws) :]
+    # So do those of the likeliest guesses, which are set aside if the guess is wrong.
+    most = _DRAWN_AHEAD // len(trees) if getattr(runner, "draws_on_gpu", False) else 0
+    ahead = [
+        generation.draws_after(
+            [(first_row + node, tree.tokens[node]) for node in tree.likeliest_path()[1 : 1 + most]]
+        )
+        for generation, tree, first_row in zip(generations, trees, first_rows, strict=True)
+    ]
+    tokens = iter(runner.forward(rows, page_tables, [*company.draws, *roots, *itertools.chain(*ahead)]))
+    picked = [next(tokens) for _ in company.draws]
+    for generation in generations:
+        generation.drawn = next(tokens)
 
     updates, moves, accepted = [], [], []
-    for generation, tree, first_row, token in zip(generations, trees, first_rows, from_roots, strict=True):
-        generation.drawn = token
+    for generation, tree, first_row, draws in zip(generations, trees, first_rows, ahead, strict=True):
+        generation.drawn_ahead = {draw.row: next(tokens) for draw in draws}
         drawn, path = verify.follow(tree, first_row, generation, runner)
         updates += drawn
         moves += verify.compacting_moves(path, generation.table.filled, generation.table.pages)

@@ -20,11 +20,15 @@ class Tree:
     def cut(self, size: int) -> "Tree":
         return Tree(self.tokens[:size], self.parents[:size], self.depths[:size], self.chances[:size])
 
-    def likeliest_chain(self) -> "Tree":
+    def likeliest_path(self) -> list[int]:
         nodes = [ROOT]
         for node in range(1, len(self)):
             if self.parents[node] == nodes[-1]:
                 nodes.append(node)
+        return nodes
+
+    def likeliest_chain(self) -> "Tree":
+        nodes = self.likeliest_path()
         depths = list(range(len(nodes)))
         return Tree(
             [self.tokens[at] for at in nodes],

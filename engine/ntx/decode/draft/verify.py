@@ -29,8 +29,7 @@ def follow(
     updates, path = [], [ROOT]
     while True:
         row = first_row + path[-1]
-        token = runner.draw(generation.next_draw(row)) if generation.drawn is None else generation.drawn
-        updates.append(generation.append_drawn(token, runner, row))
+        updates.append(generation.append_drawn(generation.token_from(runner, row), runner, row))
         node = children.get((path[-1], updates[-1].token))
         if node is None or updates[-1].finish_reason:
             return updates, path
