@@ -13,12 +13,7 @@
 #define NTX_UNROLL _Pragma("GCC unroll 32")
 #endif
 
-#include <cstdlib>  // KNOB
 namespace ntx {
-inline int knob(const char* n, int d) {
-  const char* v = getenv(n);
-  return v ? atoi(v) : d;
-}  // KNOB
 
 constexpr size_t kKiB = 1024;
 constexpr size_t kMiB = 1024 * kKiB;

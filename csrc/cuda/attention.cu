@@ -616,9 +616,8 @@ void launch_sized(Stream& stream, int multiprocessors, const AttentionArguments&
                          {grid, kThreads, BlockAttention<Size, false, Quantized>::kSharedBytes}, arguments);
   }
   using Block = BlockAttention<Size, true, Quantized>;
-  const int splits = grid.z = greater(
-      1,
-      lesser(knob("SPLITS", kMaxSplits), kBlocksPerMultiprocessor * multiprocessors / int(grid.x * grid.y)));
+  const int splits = grid.z =
+      greater(1, lesser(kMaxSplits, kBlocksPerMultiprocessor * multiprocessors / int(grid.x * grid.y)));
   stream.launch(attention_kernel<Size, true, Quantized>, {grid, kThreads, Block::kSharedBytes}, arguments);
   if (splits == 1) return;
   const int warps = ceil_div(splits, kPartsAtOnce);

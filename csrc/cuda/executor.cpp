@@ -168,8 +168,8 @@ void CudaExecutor::run(const Pass& pass, bool repeatable, const std::function<vo
 }
 
 void CudaExecutor::repeat(const Pass& pass, const std::function<void()>& operations) {
-  Shape shape{pass.rows.size(),   pass.logit_rows.size(),  pass.masks.size(),     pass.drafts,
-              pass.serves_misses, size_t(pass.vocabulary), size_t(knob("GEN", 0))};
+  Shape shape{pass.rows.size(), pass.logit_rows.size(), pass.masks.size(),
+              pass.drafts,      pass.serves_misses,     size_t(pass.vocabulary)};
   const auto& [nodes, steps, saves, chains, has_guesses] = pass.recurrence;
   shape.insert(shape.end(),
                {chains.size(), ceil_div(saves.size(), kListStep), ceil_div(nodes.size(), kListStep),

@@ -151,7 +151,7 @@ void CudaExperts::expand_picked(const ExpertWork& work, const PickedExperts& pic
   const Stage stage = Stage::expanding(work);
   const size_t row_bytes = block_shape(work.types[kDown]).bytes_for(work.ffn_width);
   const int places = pass_.row_count * picked.active;
-  const bool fetches_down = places * row_bytes * work.width <= kMostRereadBytes && knob("DOWN", 1);
+  const bool fetches_down = places * row_bytes * work.width <= kMostRereadBytes;
   launch_picked_gemv(stream_, card_, stage.input, stage.products, picked, places,
                      fetches_down ? int(row_bytes) : 0);
 }

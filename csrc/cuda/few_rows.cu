@@ -89,9 +89,9 @@ struct Fetcher {
       NTX_UNROLL for (int row = 0; row < kTileRows; row += kRowsAtOnce) {
         const unsigned unit =
             F::kAlign == 16 ? start / 16 + row * (run.row_bytes / 16) : (start + row * run.row_bytes) / 16;
-        stream_async_if(own_row < unsigned(lesser(kRowsAtOnce, kTileRows - row)),
-                        stage + (own_row + row) * Stage<F>::kPitch + own,
-                        run.weights + lesser(unit, run.last_unit));
+        copy_async_if(own_row < unsigned(lesser(kRowsAtOnce, kTileRows - row)),
+                      stage + (own_row + row) * Stage<F>::kPitch + own,
+                      run.weights + lesser(unit, run.last_unit));
       }
       if (++tile >= lesser(band + band_tiles, run.tiles)) {
         column += kWarps * Stage<F>::kRowBytes;
@@ -246,14 +246,10 @@ struct Cut {
     for (;;) {
       list = list_products(products,
                            [&](const Product& each) { return ceil_div(each.rows, kTileRows * own(each)); });
-      if (list.blocks() <= greater(blocks, int(products.size()))) break;
+      if (list.blocks() <= greater(blocks, int(products.size()))) return;
       const auto lengthened = [&](const Product& each) { return (own(each) + 1) * stage_bytes(each); };
       most_tiles = greater(most_tiles, ++own(*std::ranges::min_element(products, {}, lengthened)));
     }
-    // With fewer runs of one length, some multiprocessors would have twice the work of others.
-    if (products.size() == 1 && knob("SPREAD", 1))
-      list = list_products(
-          products, [&](const Product& only) { return lesser(blocks, ceil_div(only.rows, kTileRows)); });
   }
 };
 

@@ -97,7 +97,7 @@ struct Fetcher {
       const int bytes = skew + lesser(chunk_bytes, row_bytes - offset) - 16 * lane_index();
       const uint8_t* from = row + (offset - skew + 16 * lane_index());
       NTX_UNROLL for (int at = 0; at < MaxBytes + 16; at += 16 * kWarp) {
-        if (at < bytes) stream_async(stage + 16 * lane_index() + at, from + at);
+        if (at < bytes) copy_async(stage + 16 * lane_index() + at, from + at);
       }
       offset += chunk_bytes;
       if (offset >= row_bytes) offset = 0, row += row_step, --rows_left;

@@ -50,33 +50,12 @@ __device__ __forceinline__ void copy_async(void* shared, const void* global) {
                : "memory");
 }
 
-// For weights that a pass reads once. They would otherwise push code and activations out of L2.
-__device__ __forceinline__ uint64_t evict_first() {
-  uint64_t policy;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
-  return policy;
-}
-
-__device__ __forceinline__ void stream_async(void* shared, const void* global) {
-#ifdef PLAIN  // KNOB
-  return copy_async(shared, global);  // KNOB
-#endif  // KNOB
-  asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::256B [%0], [%1], 16, %2;"
-               :
-               : "r"(shared_address(shared)), "l"(global), "l"(evict_first())
-               : "memory");
-}
-
 // A predicate, since a branch around each copy would cost more than the copy.
-__device__ __forceinline__ void stream_async_if(bool wanted, void* shared, const void* global) {
-#ifdef PLAIN  // KNOB
-  asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p cp.async.cg.shared.global [%0], [%1], 16; }" : : "r"(shared_address(shared)), "l"(global), "r"(int(wanted)) : "memory"); return;  // KNOB
-#endif  // KNOB
-  asm volatile(
-      "{ .reg .pred p; setp.ne.b32 p, %2, 0; @p cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %3; }"
-      :
-      : "r"(shared_address(shared)), "l"(global), "r"(int(wanted)), "l"(evict_first())
-      : "memory");
+__device__ __forceinline__ void copy_async_if(bool wanted, void* shared, const void* global) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p cp.async.cg.shared.global [%0], [%1], 16; }"
+               :
+               : "r"(shared_address(shared)), "l"(global), "r"(int(wanted))
+               : "memory");
 }
 
 __device__ __forceinline__ void prefetch(const void* global) {

@@ -229,13 +229,8 @@ Misses::Traffic Misses::end_pass() {
     // Waiting for the slower side costs more, so the steps settle where it is late less often.
     const float step = kStep * (at<uint32_t>(host_, kLate)[layer] ? link_part_ : link_part_ - 1);
     float& next = shares_[rows_ - 1][bucket];
-    next = std::clamp(next + (knob("EVEN", 0) ? (step > 0 ? 1 : -1) : step), 0.0f, float(MissCut::kWhole));
+    next = std::clamp(next + step, 0.0f, float(MissCut::kWhole));
   }
-  if (knob("SHOW", 0)) {
-    for (int s : shares_[rows_ - 1]) printf("%d ", s);
-    printf("\n");
-    fflush(stdout);
-  }  // KNOB
   return traffic;
 }
 

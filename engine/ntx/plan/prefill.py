@@ -15,6 +15,7 @@ _PADDING_ROWS = 32
 _GROUPING_SECONDS, _CHOICE_SECONDS = 100e-6, 0.15e-6
 _DELTA_SECONDS = 0.35e-6  # for a row in a recurrent layer on a GPU, which takes its rows one after another
 _ELEMENTWISE_EFFICIENCY = 0.4
+_EXPERT_COPY_EFFICIENCY = 0.9  # each expert is a copy of its own
 
 
 def prefill_tok_s(plan: Plan, rates: Rates, products: float, tokens: int) -> float:
@@ -48,7 +49,7 @@ def _chunk_seconds(plan: Plan, rates: Rates, products: float, start: int, end: i
         between_experts = computing - rows * chosen + grouping
         computing += grouping + plan.experts.touched(rows) * _PADDING_ROWS * chosen
         if over_link and rates.link:  # between two layers' experts, it can only fill the transit area
-            over_link += max(
+            over_link = over_link / _EXPERT_COPY_EFFICIENCY + max(
                 0, between_experts - network.routed_layers * plan.experts.transit_bytes / rates.link
             )
     from_drive = tiers["C"] / rates.drive if rates.drive else 0

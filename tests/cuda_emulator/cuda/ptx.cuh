@@ -21,9 +21,7 @@ inline void copy_async(void* shared, const void* global, bool valid = true) {
   emulator::start_copy(shared, global, valid);
 }
 
-inline void stream_async(void* shared, const void* global) { copy_async(shared, global); }
-
-inline void stream_async_if(bool wanted, void* shared, const void* global) {
+inline void copy_async_if(bool wanted, void* shared, const void* global) {
   if (wanted) copy_async(shared, global);
 }
 
