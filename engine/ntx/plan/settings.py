@@ -117,7 +117,7 @@ HARDWARE_SETTINGS = (
 )
 
 SPEED_SETTINGS = (
-    Setting("draft", Kind.TEXT, "A small model that guesses ahead. The answers stay the same.", "MODEL"),
+    Setting("draft", Kind.TEXT, "A small model that guesses ahead. The model checks every guess.", "MODEL"),
     Setting("self_spec", Kind.SWITCH, "Guess ahead with the model's resident layers. Needs `ntx calibrate`."),
     Setting("lookup", Kind.SWITCH, "Guess ahead from repetitions in the prompt and the answer."),
     Setting("no_mtp", Kind.SWITCH, "Leave out the model's own drafting head (MTP), which is otherwise used."),
