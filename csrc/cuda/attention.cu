@@ -3,8 +3,7 @@
 // A block has one KV head and a tile of rows, whose query heads fill the MMAs' 16 rows together.
 // Tiled (prefill): each warp has 16 queries of its own, and all warps read the same keys.
 // Split (decode): there are only 16 queries, so the keys are shared out over warps and over blocks.
-#include "base/half.h"
-#include "cuda/block.cuh"
+#include "cuda/attention_heads.cuh"
 #include "cuda/sliced_attention.h"
 #include "quant/words.h"
 
@@ -13,122 +12,7 @@ namespace {
 
 constexpr int kWarps = 4;
 constexpr int kThreads = kWarps * kWarp;
-constexpr int kQueries = 16;     // in a warp
-constexpr int kPartsAtOnce = 4;  // that a warp joins, with all their loads in flight
-constexpr int kMaxSplits = kPartsAtOnce * kWarp;
 constexpr int kBlocksPerMultiprocessor = 2;
-constexpr float kNoPeak = -1e30f;  // finite, so that a step with nothing visible changes nothing
-
-struct AttentionArguments {
-  PassView pass;
-  AttentionPlan plan;
-  Attention attention;
-  SplitScratch scratch;
-
-  __device__ __forceinline__ uint8_t* tile(const RowView& view, int slot, int kv_head, bool of_values) const {
-    return pass.pages[view.table + slot / kPageSize].layer(attention.layer_offset) +
-           attention.shape.tile_offset(kv_head, of_values);
-  }
-};
-
-// One warp normalises and rotates heads of a row. Loading is apart from the rest, so that loads can overlap.
-template <int Size>
-class Rotator {
-  static constexpr int kEach = Size / 2 / kWarp;
-
- public:
-  struct Head {
-    float x[kEach], y[kEach];
-  };
-
-  __device__ __forceinline__ Rotator(const AttentionArguments& arguments, int row, const float* norm)
-      : attention_(arguments.attention), normalizes_(norm) {
-    const Rope& rope = attention_.rope;
-    const Rotation* rotations = arguments.pass.rotations + row * arguments.pass.row_rotations + rope.first;
-    NTX_UNROLL for (int i = 0; i < kEach; ++i) by_[i] =
-        pair(i) < rope.pairs ? rotations[pair(i)] : Rotation{1, 0};
-    if (norm) norm_ = load(norm);
-  }
-
-  __device__ __forceinline__ Head load(const float* values) const {
-    Head head;
-    NTX_UNROLL for (int i = 0; i < kEach; ++i) head.x[i] = values[first(i)], head.y[i] = values[second(i)];
-    return head;
-  }
-
-  // Gives each element to put(index, value).
-  template <class Put>
-  __device__ __forceinline__ void rotate(Head head, Put put) const {
-    auto& [x, y] = head;
-    if (normalizes_) {
-      float squares = 0;
-      NTX_UNROLL for (int i = 0; i < kEach; ++i) squares += x[i] * x[i] + y[i] * y[i];
-      const float factor = inverse_rms(warp_sum(squares), Size, attention_.norm_epsilon);
-      NTX_UNROLL for (int i = 0; i < kEach; ++i) x[i] *= factor * norm_.x[i], y[i] *= factor * norm_.y[i];
-    }
-    NTX_UNROLL for (int i = 0; i < kEach; ++i) {
-      put(first(i), x[i] * by_[i].cos - y[i] * by_[i].sin);
-      put(second(i), x[i] * by_[i].sin + y[i] * by_[i].cos);
-    }
-  }
-
- private:
-  static __device__ __forceinline__ int pair(int i) { return lane_index() + i * kWarp; }
-  __device__ __forceinline__ bool apart(int i) const {
-    return attention_.rope.split_halves && pair(i) < attention_.rope.pairs;
-  }
-  __device__ __forceinline__ int first(int i) const { return pair(i) * (apart(i) ? 1 : 2); }
-  __device__ __forceinline__ int second(int i) const {
-    return first(i) + (apart(i) ? attention_.rope.pairs : 1);
-  }
-
-  const Attention& attention_;
-  const bool normalizes_;
-  Rotation by_[kEach];
-  Head norm_{};
-};
-
-template <int Size, class Put>
-__device__ __forceinline__ void rotate_head(const AttentionArguments& arguments, int row, const float* head,
-                                            const float* norm, Put put) {
-  const Rotator<Size> rotator(arguments, row, norm);
-  rotator.rotate(rotator.load(head), put);
-}
-
-// One warp stores a row's key, or its value, for one KV head.
-template <int Size>
-__device__ __forceinline__ void store_in_cache(const AttentionArguments& arguments, int row,
-                                               const RowView& view, int kv_head, bool is_key) {
-  const Attention& attention = arguments.attention;
-  const KvShape& shape = attention.shape;
-  float* head = attention.qkv + size_t(row) * shape.qkv_width() + shape.first_key() +
-                (is_key ? 0 : shape.kv_width()) + kv_head * Size;
-  uint8_t* tile = arguments.tile(view, view.own_slot(), kv_head, !is_key);
-  const int start = view.own_slot() % kPageSize * Size;
-  uint16_t* halves = reinterpret_cast<uint16_t*>(tile) + start;
-  if (shape.quantized) {
-    static_assert(KvShape::kGroup == kWarp);
-    if (is_key)
-      rotate_head<Size>(arguments, row, head, attention.key_norm,
-                        [&](int i, float value) { head[i] = value; });
-    __syncwarp();
-    NTX_UNROLL for (int i = 0; i < Size; i += kWarp) {
-      const float value = head[i + lane_index()], peak = warp_max(fabsf(value));
-      tile[start + i + lane_index()] = quantize_kv(value, peak);
-      // A maximum drops NaN, which must reach the logits.
-      const float scale = peak / 127 + warp_sum(value * 0);
-      if (lane_index() == 0) shape.scales(tile)[(start + i) / kWarp] = float_to_half(scale);
-    }
-  } else if (is_key) {
-    rotate_head<Size>(arguments, row, head, attention.key_norm,
-                      [&](int i, float value) { halves[i] = float_to_half(value); });
-  } else {
-    NTX_UNROLL for (int i = 0; i < Size / 2; i += kWarp) {
-      const float2 two = reinterpret_cast<const float2*>(head)[i + lane_index()];
-      reinterpret_cast<uint32_t*>(halves)[i + lane_index()] = pack_halves(two.x, two.y);
-    }
-  }
-}
 
 // A warp for each head of each row. Queries are rotated in place.
 template <int Size>
@@ -145,110 +29,6 @@ __global__ void __launch_bounds__(kThreads) rotate_kernel(const AttentionArgumen
                          rest < shape.kv_heads);
   }
 }
-
-// One query's attention over some of the keys.
-template <int Size>
-struct alignas(16) Part {
-  float sums[Size];
-  float peak, total;
-};
-
-// One warp joins `count` parts, `stride` apart. Lane i gets elements from i * Size / 32 on.
-template <int Size>
-struct Joined {
-  static constexpr int kEach = Size / kWarp;
-  float sums[kEach] = {};
-  float peak, total;
-
-  __device__ __forceinline__ Joined(const Part<Size>* parts, int stride, int count) {
-    const auto load = [](const float* at) { return *reinterpret_cast<const float2*>(at); };
-    float2 loaded[kPartsAtOnce][kEach / 2];
-    const auto load_from = [&](int first) {
-      NTX_UNROLL for (int i = 0; i < kPartsAtOnce; ++i) {
-        const float* from = parts[lesser(first + i, count - 1) * stride].sums + lane_index() * kEach;
-        NTX_UNROLL for (int j = 0; j < kEach / 2; ++j) loaded[i][j] = load(from + 2 * j);
-      }
-    };
-    const float2 own = lane_index() < count ? load(&parts[lane_index() * stride].peak) : float2{kNoPeak, 0};
-    load_from(0);
-    peak = warp_max(own.x);
-    const float weight = power_of_two(own.x - peak);
-    total = warp_sum(weight * own.y);
-    for (int first = 0; first < count; first += kPartsAtOnce) {
-      if (first > 0) load_from(first);
-      NTX_UNROLL for (int i = 0; i < kPartsAtOnce; ++i) {
-        const float by = __shfl_sync(kAllLanes, lane_index() < count ? weight : 0.0f, first + i);
-        NTX_UNROLL for (int j = 0; j < kEach / 2; ++j) {
-          sums[2 * j] = fmaf(by, loaded[i][j].x, sums[2 * j]);
-          sums[2 * j + 1] = fmaf(by, loaded[i][j].y, sums[2 * j + 1]);
-        }
-      }
-    }
-  }
-
-  __device__ __forceinline__ void write(float* to, float factor) const {
-    NTX_UNROLL for (int i = 0; i < kEach; ++i) to[lane_index() * kEach + i] = sums[i] * factor;
-  }
-  __device__ __forceinline__ void write(Part<Size>& part) const {
-    write(part.sums, 1);
-    if (lane_index() == 0) part.peak = peak, part.total = total;
-  }
-};
-
-// A block's tile of rows for one KV head, and how its keys are cut into steps and splits. It reads only the
-// pass's description.
-template <int Size>
-class Task {
- protected:
-  __device__ __forceinline__ Task(const AttentionArguments& arguments, int step_keys, int most_splits)
-      : arguments_(arguments),
-        // The longest tiles start first.
-        tile_(arguments.plan.tiles[gridDim.x - 1 - blockIdx.x]),
-        last_(arguments.plan.rows[tile_.first + tile_.count - 1]),
-        heads_(arguments.attention.shape.heads_per_kv()),
-        queries_(tile_.count * heads_),
-        first_seen_(first_seen_slot()),
-        steps_(last_.slot / step_keys + 1),
-        skipped_(first_seen_ / step_keys),
-        split_steps_(ceil_div(steps_ - skipped_, most_splits)) {}
-
-  __device__ __forceinline__ int row_of(int query) const { return tile_.first + query / heads_; }
-  __device__ __forceinline__ int head_of(int query) const { return blockIdx.y * heads_ + query % heads_; }
-  __device__ __forceinline__ float* out(int query) const {
-    return arguments_.attention.out +
-           (size_t(row_of(query)) * arguments_.attention.shape.heads + head_of(query)) * Size;
-  }
-  // [split][query]
-  __device__ __forceinline__ Part<Size>* parts(int most_splits) const {
-    return reinterpret_cast<Part<Size>*>(arguments_.scratch.parts) +
-           (blockIdx.x * gridDim.y + blockIdx.y) * most_splits * kQueries;
-  }
-  // What turns a query's sums into its result. So many lanes have the query.
-  __device__ __forceinline__ float final_factor(int query, float peak, float total, int lanes) const {
-    const Attention& attention = arguments_.attention;
-    const int head = head_of(query);
-    if (attention.sinks) total += power_of_two(attention.sinks[head] * kLog2E - peak);
-    if (attention.log_totals && lane_index() % lanes == 0)
-      attention.log_totals[row_of(query) * attention.shape.heads + head] = peak / kLog2E + logf(total);
-    return 1 / total;
-  }
-  __device__ __forceinline__ void finish(int query, const Joined<Size>& joined) const {
-    joined.write(out(query), final_factor(query, joined.peak, joined.total, kWarp));
-  }
-
-  const AttentionArguments& arguments_;
-  const RowRange tile_;
-  const RowView last_;
-  const int heads_, queries_, first_seen_, steps_, skipped_, split_steps_;
-
- private:
-  __device__ __forceinline__ int first_seen_slot() const {
-    int first = last_.first;
-    for (int row = 0; arguments_.attention.shape.window > 0 && row < tile_.count - 1; ++row)
-      first = lesser(first, arguments_.plan.rows[tile_.first + row].first);
-    return first;
-  }
-};
 
 // Two of the four int8 in `quants`, as halves times `scales`. Under the exponent of 1024, a byte is an
 // integer.
@@ -551,31 +331,6 @@ __global__ void __launch_bounds__(kThreads, Size > 128 ? 1 : 0)
   let_next_kernel_start();
   BlockAttention<Size, Split, Quantized>(arguments).run();
 }
-
-struct SplitArguments {
-  AttentionArguments task;
-  int step_keys, most_splits;
-};
-
-// A block joins one query's splits: each warp a few, and then one warp all those.
-template <int Size>
-struct SplitJoin : Task<Size> {
-  __device__ __forceinline__ explicit SplitJoin(const SplitArguments& arguments)
-      : Task<Size>(arguments.task, arguments.step_keys, arguments.most_splits) {
-    const int splits = ceil_div(this->steps_ - this->skipped_, this->split_steps_);
-    const int query = blockIdx.z, first = warp_index() * kPartsAtOnce;
-    if (query >= this->queries_) return;
-    await_inputs();
-    Part<Size>* by_warp = reinterpret_cast<Part<Size>*>(shared_memory());
-    if (first < splits) {
-      const Joined<Size> joined(this->parts(arguments.most_splits) + first * kQueries + query, kQueries,
-                                lesser(kPartsAtOnce, splits - first));
-      joined.write(by_warp[warp_index()]);
-    }
-    __syncthreads();
-    if (warp_index() == 0) this->finish(query, Joined<Size>(by_warp, 1, ceil_div(splits, kPartsAtOnce)));
-  }
-};
 
 // The grid is (tiles, KV heads, queries).
 template <int Size>
