@@ -29,12 +29,12 @@ from ntx.plan.fitting import PREFIX_BUFFER_BYTES, PREFIX_BUFFERS
 from ntx.plan.options import DEVICES, RuntimeOptions
 from ntx.plan.sharing import Sharing
 from ntx.runtime.prefix_files import BLOCK, THREADS, Piece, PrefixFiles
+from ntx.runtime.rates import DRIVE_PATTERNS
 from ntx.runtime.runner import Runner
 from ntx.runtime.setup import prepare
-from ntx.sizes import GIB, MIB
+from ntx.sizes import GIB
 
 _PROBE_SECONDS = 0.4
-_PROBE_PATTERNS = ((64, MIB), (8, 8 * MIB))  # requests in flight, and their size
 
 
 def store(runner: Runner, tokens: list[int]) -> None:
@@ -62,7 +62,7 @@ def join(paths: Sequence[Path], large: Path) -> None:
 
 
 def drive_rate(large: Path) -> float:
-    return max(_native.drive_rate(os.fsencode(large), *each, _PROBE_SECONDS) for each in _PROBE_PATTERNS)
+    return max(_native.drive_rate(os.fsencode(large), *each, _PROBE_SECONDS) for each in DRIVE_PATTERNS)
 
 
 def plain_rate(paths: Sequence[Path], memory: memoryview) -> float:

@@ -26,6 +26,7 @@ void bind_layout(py::module_& module) {
       .NTX_FIELD(Limits, window_frames)
       .NTX_FIELD(Limits, max_rows)
       .NTX_FIELD(Limits, max_logit_rows)
+      .NTX_FIELD(Limits, own_rows)
       .NTX_FIELD(Limits, helper_threads)
       .NTX_FIELD(Limits, device_states)
       .NTX_FIELD(Limits, host_states)
@@ -70,6 +71,7 @@ void bind_layout(py::module_& module) {
       .NTX_FIELD(ModelLayout, stream)
       .NTX_FIELD(ModelLayout, experts)
       .NTX_FIELD(ModelLayout, loans)
+      .NTX_FIELD(ModelLayout, drops_lent_experts)
       .def("add_vector", [](ModelLayout& layout,
                             const py::array_t<float, py::array::c_style | py::array::forcecast>& values) {
         layout.vectors.emplace_back(values.data(), values.data() + values.size());

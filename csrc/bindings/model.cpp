@@ -128,7 +128,7 @@ void bind_model(py::module_& module) {
                              const MatrixLayout& embedding) {
     const Footprint footprint = Model::footprint(device, network, limits, embedding);
     return std::tuple(footprint.kv_cache, footprint.kv_spilled, footprint.workspace, footprint.host,
-                      footprint.recurrent, footprint.recurrent_host);
+                      footprint.recurrent, footprint.recurrent_host, footprint.borrowed);
   });
   module.def("sample", [](const Array<float>& logits, const py::object& draw) {
     require(logits.size() > 0, "there are no logits");
@@ -156,7 +156,9 @@ void bind_model(py::module_& module) {
       .def("forward", &forward)
       .def("forward_layers", &forward_layers)
       .def("measure_layers", &measure_layers)
-      .def("loans_out", &Model::loans_out)
+      .def(
+          "loans_out",
+          [](const Model& model) { return std::pair(model.loans_out(kContext), model.loans_out(kLongPass)); })
       .def("set_window_frames",
            [](Model& model, int group, const Array<int>& frames) {
              set_by_page(model.window_frames(group), frames);

@@ -13,7 +13,7 @@ constexpr float kPromotionMargin = 0.02f;
 }  // namespace
 
 ExpertCache::ExpertCache(Device& device, Source& source, const ExpertLayout& layout, const ExpertUsage& usage,
-                         Link& link, const Loans& loans, Loader& loader, Trace& trace)
+                         Link& link, const LoansByBorrower& loans, Loader& loader, Trace& trace)
     : source_(source),
       layout_(layout),
       usage_(usage),
@@ -53,20 +53,24 @@ ExpertCache::ExpertCache(Device& device, Source& source, const ExpertLayout& lay
   }
   for (const SlotLoan& loan : layout.loans) {
     Pool& pool = pools_[loan.pool];
+    const Loans& own = loans[loan.borrower];
     for (int i = 0; i < loan.slots; ++i) {
-      const Twins twins{loan.loan, &pool, &pool.slots[kOnDevice].emplace_back(),
-                        &pool.slots[kInRam].emplace_back()};
-      const size_t offset = loans.boundary(loan.loan) + i * pool.slot_bytes;
-      twins.on_device->data = loans.on_device(offset);
-      twins.in_ram->data = loans.in_ram(offset);
+      const size_t offset = own.boundary(loan.loan) + i * pool.slot_bytes;
+      Twins& twins = twins_.emplace_back(
+          Twins{loan.borrower, loan.loan, &pool, &pool.slots[kOnDevice].emplace_back(), nullptr});
+      twins.on_device->data = own.on_device(offset);
+      if (!own.keeps_weights()) continue;
+      twins.in_ram = &pool.slots[kInRam].emplace_back();
+      twins.in_ram->data = own.in_ram(offset);
       twins.in_ram->closed = true;
-      twins_.push_back(twins);
     }
   }
   for (size_t i = 0; i < pools_.size(); ++i) fill(layout.options.pools[i], pools_[i], loader);
   for (const ExpertPool& plan : layout.options.pools) {
     reads_drive_ |= size_t(plan.device_slots + plan.host_slots) < plan.layers.size() * layout.experts;
   }
+  require(reads_drive_ || std::ranges::count(twins_, nullptr, &Twins::in_ram) == 0,
+          "experts are dropped only where others are read from the drive");
   if (reads_drive_) reader_.emplace(source, layout.stream, trace);
 }
 
@@ -104,6 +108,7 @@ void ExpertCache::finish_loading() {
       if (slot.expert != kNobody) ExpertShape(layout_, slot.expert).align(slot.data);
     }
   }
+  for (Twins& twins : twins_) twins.mirrored = twins.on_device->expert;
   if (!reads_drive_ || source_.writes_device_memory()) return;
   try {
     attachment_ = source_.attach(*host_memory_);
@@ -135,22 +140,32 @@ void ExpertCache::release_all() {
   for (const int expert : held_) std::ranges::fill(entries_[expert].held, false);
 }
 
-void ExpertCache::hand_over(ExpertTier from, Slot& closing, Slot& opening) {
-  if (closing.read && !reader_->cancel(closing.read)) reader_->wait(*closing.read);
-  const bool whole = !closing.read || (closing.read->done && !closing.read->error);
-  const int expert = closing.expert;
+void ExpertCache::hand_over(ExpertTier from, Slot* closing, Slot* opening) {
+  if (opening) opening->closed = false;
+  if (!closing) return;
+  if (closing->read && !reader_->cancel(closing->read)) reader_->wait(*closing->read);
+  const bool whole = !closing->read || (closing->read->done && !closing->read->error);
+  const int expert = closing->expert;
   const ExpertTier to = from == kOnDevice ? kInRam : kOnDevice;
-  assign(from, closing, kNobody);
-  if (expert != kNobody && whole && !entries_[expert].slots[to]) assign(to, opening, expert);
-  closing.closed = true, opening.closed = false;
+  assign(from, *closing, kNobody);
+  if (opening && expert != kNobody && whole && !entries_[expert].slots[to]) assign(to, *opening, expert);
+  closing->closed = true;
 }
 
-void ExpertCache::lend(Executor& executor, int loans) {
+void ExpertCache::lend(Executor& executor, Borrower borrower, int loans) {
   release_all();
-  for (const auto& [loan, pool, on_device, in_ram] : twins_) {
-    if (loan >= loans && on_device->closed) hand_over(kInRam, *in_ram, *on_device);
+  for (auto& [lent_to, loan, pool, on_device, in_ram, mirrored] : twins_) {
+    if (lent_to != borrower) continue;
+    if (loan >= loans && on_device->closed) {
+      hand_over(kInRam, in_ram, on_device);
+      mirrored = on_device->expert;
+    }
     if (loan >= loans || on_device->closed) continue;
-    if (Slot* weakest_slot = weakest(kOnDevice, *pool); weakest_slot != on_device) {
+    // A long pass needs nearly all experts, and those that RAM keeps come straight back. So any will do.
+    if (borrower == kLongPass && in_ram) {
+      if (on_device->expert != mirrored)
+        executor.queue().copy(in_ram->data, on_device->data, pool->slot_bytes);
+    } else if (Slot* weakest_slot = weakest(kOnDevice, *pool); weakest_slot != on_device) {
       executor.exchange({weakest_slot->data, on_device->data, pool->slot_bytes});
       std::swap(weakest_slot->expert, on_device->expert);
       for (Slot* slot : {weakest_slot, on_device}) {
@@ -158,7 +173,7 @@ void ExpertCache::lend(Executor& executor, int loans) {
         note_move(slot->expert);
       }
     }
-    hand_over(kOnDevice, *on_device, *in_ram);
+    hand_over(kOnDevice, on_device, in_ram);
   }
 }
 

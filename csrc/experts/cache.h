@@ -16,7 +16,7 @@ class ExpertCache {
  public:
   // The likeliest experts are there once the loader has run, and finish_loading() has.
   ExpertCache(Device& device, Source& source, const ExpertLayout& layout, const ExpertUsage& usage,
-              Link& link, const Loans& loans, Loader& loader, Trace& trace);
+              Link& link, const LoansByBorrower& loans, Loader& loader, Trace& trace);
   void finish_loading();
 
   // Starts a layer: the experts keep their slots until they are released, or the next layer starts. Reads
@@ -44,7 +44,7 @@ class ExpertCache {
   // The same between passes, where RAM holds all the others: the two trade places on the executor's queue.
   size_t trade(Executor& executor, int expert);
   // Between passes, and just before the Loans move: the least likely experts go with the slots that are lent.
-  void lend(Executor& executor, int loans);
+  void lend(Executor& executor, Borrower borrower, int loans);
   bool all_on_device() const { return on_device_ == int(entries_.size()); }
   // The experts that have come to a slot or left one since the last call.
   std::vector<int> take_moved();
@@ -58,7 +58,7 @@ class ExpertCache {
     int expert = kNobody;
     Link::Ticket filled = 0, copied = 0;        // the last copies into it and out of it
     std::shared_ptr<ExpertReader::Order> read;  // not yet awaited
-    bool closed = false;                        // its memory holds KV pages
+    bool closed = false;                        // its memory is a borrower's
   };
   struct Pool {
     size_t slot_bytes = 0;
@@ -70,14 +70,17 @@ class ExpertCache {
     bool held[2] = {}, moved = false;
   };
 
-  // The two places of a slot that can be lent. One is always closed.
+  // The two places of a slot that can be lent. One is always closed. If weights are dropped, `in_ram` is
+  // null.
   struct Twins {
+    Borrower borrower;
     int loan;
     Pool* pool;
     Slot *on_device, *in_ram;
+    int mirrored = kNobody;  // for a long pass: the expert whose weights `in_ram` has while it is closed
   };
 
-  void hand_over(ExpertTier from, Slot& closing, Slot& opening);
+  void hand_over(ExpertTier from, Slot* closing, Slot* opening);
   void release_all();
   void fill(const ExpertPool& plan, Pool& pool, Loader& loader);
   void assign(ExpertTier tier, Slot& slot, int expert);

@@ -3,6 +3,7 @@
 
 #include <array>
 
+#include "state/loans.h"
 #include "stream/matrix.h"
 #include "stream/streamer.h"
 
@@ -31,8 +32,9 @@ struct ExpertOptions {
   int64_t usage_rows = 0;
 };
 
-// Some of a pool's slots on the device, which become slots in RAM while their loan is out.
+// Some of a pool's slots on the device, which are in RAM or gone while their loan is out.
 struct SlotLoan {
+  Borrower borrower;
   int loan, pool, slots;
 };
 

@@ -4,25 +4,31 @@
 
 namespace ntx {
 
-// The memory of a network's buffers, on the device.
+// Where a network's buffers lie on the device. A long pass spreads them over more memory.
 class Activations {
  public:
-  Activations(Device& device, const Sizes& sizes) : sizes_(sizes), memory_(device.allocate(sizes.end)) {}
+  Activations(uint8_t* memory, const Sizes& sizes) : sizes_(sizes), memory_(memory), places_(sizes.own) {}
+
+  int rows() const { return places_.rows; }
+  // What they held is lost.
+  void move_to(BufferPlaces places) { places_ = std::move(places); }
 
   // Null for kAbsent.
-  float* buffer(int index) const { return index == kAbsent ? nullptr : floats(sizes_.buffers.at(index)); }
-  float* log_totals() const { return floats(sizes_.log_totals); }
+  float* buffer(int index) const { return index == kAbsent ? nullptr : floats(places_.buffers.at(index)); }
+  float* log_totals() const { return floats(places_.log_totals); }
   BlockChoice selection() const {
-    return {reinterpret_cast<uint32_t*>(memory_->data() + sizes_.selection),
+    return {reinterpret_cast<uint32_t*>(memory_ + places_.selection),
             BlockChoice::words_for(sizes_.demands.context)};
   }
-  uint8_t* staging() const { return memory_->data() + sizes_.staging; }
+  uint8_t* staging() const { return memory_ + places_.staging; }
+  int staged_pages() const { return lesser(places_.staged_pages, sizes_.demands.staged_pages); }
 
  private:
-  float* floats(size_t offset) const { return reinterpret_cast<float*>(memory_->data() + offset); }
+  float* floats(size_t offset) const { return reinterpret_cast<float*>(memory_ + offset); }
 
   const Sizes& sizes_;
-  std::unique_ptr<Memory> memory_;
+  uint8_t* const memory_;
+  BufferPlaces places_;
 };
 
 }  // namespace ntx

@@ -1,6 +1,7 @@
 #include "graph/layout.h"
 
 #include <algorithm>
+#include <ranges>
 
 #include "experts/shape.h"
 
@@ -287,6 +288,7 @@ class Checker {
             "recurrent layers have a state on the device");
     require(limits.context > 0 && limits.kv_pages > 0 && limits.max_rows > 0 && limits.max_logit_rows > 0,
             "limits are positive");
+    require(limits.own_rows >= 0 && limits.own_rows <= limits.max_rows, "own_rows is at most max_rows");
     require(limits.spilled_pages >= 0 && limits.spilled_pages < limits.kv_pages && limits.staged_pages >= 0,
             "some KV pages stay on the device");
     for (size_t i = 0; i < network_.groups.size(); ++i) {
@@ -305,7 +307,7 @@ class Checker {
 
   void check_loans() const {
     std::vector<bool> lent(layout_.matrices.size());
-    for (const Loan& loan : layout_.loans) {
+    for (const Loan& loan : layout_.loans | std::views::join) {
       require((loan.matrix == kAbsent) != (loan.pool == kAbsent), "a loan is of a matrix or of a pool");
       if (loan.matrix == kAbsent) continue;
       require(layout_.matrices.at(loan.matrix).rows_a > 0 && !lent[loan.matrix] &&
@@ -314,6 +316,9 @@ class Checker {
       require(can_stream(), "a GPU needs a ring to stream into");
       lent[loan.matrix] = true;
     }
+    require(!layout_.drops_lent_experts ||
+                std::ranges::count(layout_.loans[kLongPass], kAbsent, &Loan::pool) == 0,
+            "a matrix that is lent stays in RAM");
   }
 
   void check_routed(const RoutedLayer& layer) const {
@@ -351,7 +356,7 @@ class Checker {
             "no more experts are predicted than there are");
     require(options.rates.empty() || layout_.limits.helper_threads > 0, "the CPU needs threads to help");
     std::vector<int> pooled(layers), lent(options.pools.size());
-    for (const Loan& loan : layout_.loans) {
+    for (const Loan& loan : layout_.loans | std::views::join) {
       if (loan.pool == kAbsent) continue;
       require(loan.slots > 0, "a loan has slots");
       lent.at(loan.pool) += loan.slots;
@@ -387,16 +392,19 @@ ExpertLayout ModelLayout::expert_layout() const {
     layout.layers.push_back({matrices[gate], up == kAbsent ? MatrixLayout{} : matrices[up], matrices[down]});
     layout.runs.push_back(int(std::ranges::count(sets, sets[i])));
   }
-  for (int i = 0; i < int(loans.size()); ++i) {
-    if (loans[i].pool != kAbsent) layout.loans.push_back({i, loans[i].pool, loans[i].slots});
+  for (const Borrower borrower : {kContext, kLongPass}) {
+    for (int i = 0; i < int(loans[borrower].size()); ++i) {
+      const Loan& loan = loans[borrower][i];
+      if (loan.pool != kAbsent) layout.loans.push_back({borrower, i, loan.pool, loan.slots});
+    }
   }
   return layout;
 }
 
-std::vector<size_t> ModelLayout::loan_sizes() const {
+std::vector<size_t> ModelLayout::loan_sizes(Borrower borrower) const {
   const ExpertLayout routed = expert_layout();
   std::vector<size_t> sizes;
-  for (const Loan& loan : loans) {
+  for (const Loan& loan : loans[borrower]) {
     sizes.push_back(loan.pool == kAbsent ? matrices[loan.matrix].range(0, matrices[loan.matrix].rows_a).bytes
                                          : loan.slots * slot_bytes(routed, experts.pools.at(loan.pool)));
   }

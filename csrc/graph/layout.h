@@ -6,7 +6,7 @@
 
 namespace ntx {
 
-// Weights that leave VRAM together when the context needs it: a matrix's tier A, or some slots of a pool.
+// Weights that leave VRAM together when a borrower needs it: a matrix's tier A, or some slots of a pool.
 struct Loan {
   int matrix = kAbsent, pool = kAbsent, slots = 0;
 };
@@ -18,13 +18,14 @@ struct ModelLayout {
   std::vector<std::vector<float>> vectors;  // small enough to be in tier A always
   StreamOptions stream;
   ExpertOptions experts;
-  std::vector<Loan> loans;  // in the order in which they are made
+  std::array<std::vector<Loan>, kBorrowers> loans;  // in the order in which they are made
+  bool drops_lent_experts = false;                  // a long pass leaves them to the drive
 
   // Null for kAbsent.
   const float* host_vector(int index) const { return index == kAbsent ? nullptr : vectors.at(index).data(); }
   const Embed& embed() const { return std::get<Embed>(network.operations.at(0)); }
   ExpertLayout expert_layout() const;
-  std::vector<size_t> loan_sizes() const;
+  std::vector<size_t> loan_sizes(Borrower borrower) const;
 };
 
 // Returns its argument, once it is sure that no kernel would reach outside a buffer.

@@ -30,10 +30,9 @@ size_t LogitReader::device_bytes(const Device& device, const Demands& demands) {
   return device.is_host() ? 0 : DeviceSampler::device_bytes(demands.vocab_size, demands.max_logit_rows);
 }
 
-LogitReader::LogitReader(Device& device, Executor& executor, const Demands& demands, const float* logits)
+LogitReader::LogitReader(Device& device, Executor& executor, const Demands& demands)
     : executor_(executor),
       vocab_size_(demands.vocab_size),
-      logits_(logits),
       best_(device, demands.max_logit_rows * sizeof(int)),
       row_(device, vocab_size_ * sizeof(float)),
       lists_(device, kListsAtOnce * sizeof(Shortlist)) {

@@ -12,7 +12,10 @@ class LogitReader {
  public:
   static size_t host_bytes(const Device& device, const Demands& demands);
   static size_t device_bytes(const Device& device, const Demands& demands);
-  LogitReader(Device& device, Executor& executor, const Demands& demands, const float* logits);
+  LogitReader(Device& device, Executor& executor, const Demands& demands);
+
+  // Before a pass, which will leave its logits there.
+  void expect(const float* logits) { logits_ = logits; }
 
   // The last operation of a pass.
   void find_best() { executor_.find_best(logits_, best_.as<int>()); }
@@ -38,7 +41,7 @@ class LogitReader {
 
   Executor& executor_;
   const size_t vocab_size_;
-  const float* logits_;
+  const float* logits_ = nullptr;
   PinnedMemory best_, row_, lists_;
   std::optional<DeviceSampler> device_sampler_;  // none where the logits lie in the host's memory
   std::vector<int> logit_rows_;

@@ -112,13 +112,13 @@ MissWork Misses::work(int layer) const {
   return work;
 }
 
-void Misses::find_misses(int layer, std::vector<int>& places) const {
+void Misses::find_misses(int layer) {
   const Pick* own = picks(layer);
-  places.clear();
+  places_.clear();
   for (int place = 0; place < rows_ * layout_.active; ++place) {
-    if (job(layer, own[place].expert).weights[kGate]) places.push_back(place);
+    if (job(layer, own[place].expert).weights[kGate]) places_.push_back(place);
   }
-  if (rows_ > 1) std::ranges::sort(places, {}, [&](int place) { return own[place].expert; });
+  if (rows_ > 1) std::ranges::sort(places_, {}, [&](int place) { return own[place].expert; });
 }
 
 // The rows that the share leaves to the CPU, if any.
@@ -141,7 +141,7 @@ void Misses::serve(cpu::Multiplier& multiplier) {
     if (layer > pass_layers_.first && predicts(layer - 1)) warm(multiplier, layer, ready);
     for (Spinner spinner; !ready();) spinner.pause();
     if (helper_->is_dropping()) return;
-    find_misses(layer, places_);
+    find_misses(layer);
     const int share = terms().shares[MissTerms::bucket(int(places_.size()))];
     if (places_.empty() || share == MissCut::kWhole) continue;
     layout_.stream.stumble(nullptr);
@@ -215,7 +215,7 @@ Misses::Traffic Misses::end_pass() {
   for (Spinner spinner; helper_ && !served_all_.raised();) spinner.pause();
   Traffic traffic;
   for (int layer = pass_layers_.first; layer < pass_layers_.first + pass_layers_.count; ++layer) {
-    find_misses(layer, places_);
+    find_misses(layer);
     if (places_.empty()) continue;
     const int bucket = MissTerms::bucket(int(places_.size())), share = terms().shares[bucket];
     const size_t experts = places_.size() - std::ranges::unique(places_, {}, [&](int place) {

@@ -50,8 +50,8 @@ class Misses {
   const ExpertJob& job(int layer, int index) const { return in_ram_[layers_[layer].first_expert + index]; }
   int part_rows(int layer, int part) const;
   size_t row_bytes(int layer, int part) const;
-  // The places, with those of one expert together.
-  void find_misses(int layer, std::vector<int>& places) const;
+  // Sets `places_`, with those of one expert together.
+  void find_misses(int layer);
   void add_product(int layer, const ExpertJob& job, int part, int place, int share);
   void serve(cpu::Multiplier& multiplier);
   void warm(cpu::Multiplier& multiplier, int layer, const std::function<bool()>& ready);

@@ -52,8 +52,8 @@ size_t Mixture::host_bytes(const Network& network, const Limits& limits) {
 }
 
 Mixture::Mixture(Device& device, Source& source, const ModelLayout& layout, const Weights& weights,
-                 const Activations& activations, const Loans& loans, Executor& executor, Loader& loader,
-                 Trace& trace)
+                 const Activations& activations, const LoansByBorrower& loans, Executor& executor,
+                 Loader& loader, Trace& trace)
     : layout_(layout),
       experts_(layout.expert_layout()),
       sets_(layout.network.expert_sets()),

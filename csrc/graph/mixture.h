@@ -26,7 +26,7 @@ class Mixture {
   static size_t device_bytes(const Network& network, const Limits& limits);
   static size_t host_bytes(const Network& network, const Limits& limits);
   Mixture(Device& device, Source& source, const ModelLayout& layout, const Weights& weights,
-          const Activations& activations, const Loans& loans, Executor& executor, Loader& loader,
+          const Activations& activations, const LoansByBorrower& loans, Executor& executor, Loader& loader,
           Trace& trace);
   ~Mixture();
 
@@ -46,7 +46,7 @@ class Mixture {
   void settle();
 
   // Once settled, and just before the Loans move.
-  void lend(int loans) { cache_.lend(executor_, loans); }
+  void lend(Borrower borrower, int loans) { cache_.lend(executor_, borrower, loans); }
 
   bool reads_drive() const { return cache_.reads_drive(); }
   const ExpertUsage& usage() const { return usage_; }

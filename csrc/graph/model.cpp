@@ -29,7 +29,7 @@ Footprint Model::footprint(const Device& device, const Network& network, const L
           : 0;
   return {sizes.state.device_bytes(),
           sizes.state.spilled_bytes(),
-          sizes.end + Mixture::device_bytes(network, limits) + device.scratch_bytes(demands) +
+          sizes.own.end + Mixture::device_bytes(network, limits) + device.scratch_bytes(demands) +
               LogitReader::device_bytes(device, demands),
           LogitReader::host_bytes(device, demands) + 2 * limits.max_rows * row_bytes +
               (device.is_host() ? 0 : table_bytes) +
@@ -38,7 +38,8 @@ Footprint Model::footprint(const Device& device, const Network& network, const L
               Embedder::host_bytes(device, embedding, limits.max_rows) + sizes.state.host_bytes() -
               sizes.state.spilled_bytes() + ngram_bytes,
           sizes.recurrent.device_bytes(),
-          sizes.recurrent.host_bytes()};
+          sizes.recurrent.host_bytes(),
+          sizes.longest.end - sizes.own.end};
 }
 
 Model::Model(std::shared_ptr<Device> device, std::shared_ptr<Source> source, ModelLayout layout,
@@ -48,13 +49,17 @@ Model::Model(std::shared_ptr<Device> device, std::shared_ptr<Source> source, Mod
       layout_(checked_layout(std::move(layout), *device_)),
       sizes_(layout_.network, layout_.limits, *device_),
       loader_(std::in_place, *device_, *source_, layout_.stream.slot_bytes),
-      loans_(*device_, *loader_, layout_.loan_sizes(), sizes_.state.host_bytes()),
+      loans_{Loans(*device_, *loader_, layout_.loan_sizes(kContext), Loans::Terms::kTrade,
+                   sizes_.state.host_bytes()),
+             Loans(*device_, *loader_, layout_.loan_sizes(kLongPass),
+                   layout_.drops_lent_experts ? Loans::Terms::kDrop : Loans::Terms::kMirror, sizes_.own.end)},
       weights_(*device_, layout_, loans_, *loader_),
       embedder_(*device_, *source_, layout_, weights_),
-      state_(*device_, loans_, sizes_.state),
-      activations_(*device_, sizes_),
+      state_(*device_, loans_[kContext], sizes_.state),
+      activations_(loans_[kLongPass].own(), sizes_),
       executor_(device_->create_executor(sizes_.demands)),
-      reader_(*device_, *executor_, sizes_.demands, activations_.buffer(layout_.network.logits)) {
+      reader_(*device_, *executor_, sizes_.demands) {
+  loans_[kLongPass].needed_for(sizes_.longest.end);  // which throws now, not at the first long prompt
   executor_->set_patience(layout_.stream.timeout);
   if (!layout_.network.tracks.empty())
     recurrent_.emplace(*device_, sizes_.recurrent, layout_.limits.kv_pages);
@@ -65,15 +70,17 @@ Model::Model(std::shared_ptr<Device> device, std::shared_ptr<Source> source, Mod
                      trace_);
   loader_->run(progress);
   loader_.reset();
+  loans_[kLongPass].finish_loading(executor_->queue());
   if (const int threads = layout_.limits.helper_threads)
     helper_.emplace(*device_, sizes_.demands, threads, trace_);
   if (mixture_) mixture_->start(*device_, helper_ ? &*helper_ : nullptr);
-  select_program(0, 0);
+  select_program(0, 0, 1);
   reads_drive_ = layout_.matrices[layout_.embed().matrix].rows_c() > 0 ||
                  (look_up && layout_.matrices[look_up->matrix].rows_c() > 0) ||
                  (mixture_ && mixture_->reads_drive()) ||
                  std::ranges::any_of(program_->round, [](const Piece& piece) { return !piece.pinned; });
-  if (program_->round.empty() && (layout_.loans.empty() || layout_.stream.copy_slots == 0)) return;
+  const bool lends = std::ranges::any_of(loans_, &Loans::count);
+  if (program_->round.empty() && (!lends || layout_.stream.copy_slots == 0)) return;
   streamer_.emplace(*device_, *source_, layout_.stream, trace_);
   streamer_->start(program_->round);
   for (int i = 0; i < kLayersAhead; ++i) layer_fences_.push_back(device_->create_fence());
@@ -91,26 +98,44 @@ Model::~Model() {
 // as returning it and making it again would, so that short and long passes can take turns.
 int Model::loans_for(const Pass& pass) {
   const int needed = state_.pages().note_use(pass);
-  if (needed >= loans_.lent()) return slack_passes_ = 0, needed;
+  const int lent = loans_[kContext].lent();
+  if (needed >= lent) return slack_passes_ = 0, needed;
   most_needed_ = slack_passes_++ == 0 ? needed : greater(most_needed_, needed);
   const int passes_per_reading =
       mixture_ ? layout_.network.routed[0].experts / layout_.network.routed[0].active : 1;
-  if (slack_passes_ <= 2 * passes_per_reading) return loans_.lent();
+  if (slack_passes_ <= 2 * passes_per_reading) return lent;
   return slack_passes_ = 0, most_needed_;
 }
 
-void Model::select_program(float cpu_share, int loans) {
-  if (program_ && cpu_share == cpu_share_ && loans == loans_.lent() && in_step_) return;
+BufferPlaces Model::places_for(int rows) const {
+  return {layout_.network, layout_.limits, sizes_.state, !device_->is_host(), rows};
+}
+
+void Model::lend(Borrower borrower, int loans) {
+  if (loans == loans_[borrower].lent()) return;
+  if (streamer_) streamer_->stop();
+  if (mixture_) mixture_->lend(borrower, loans);
+  trace_.time("link", "loan", 0, &executor_->queue(), [&] {
+    borrower == kContext ? state_.pages().lend(*executor_, loans) : loans_[borrower].lend(*executor_, loans);
+  });
+  executor_->queue().synchronize();
+}
+
+// A long pass streams so much that its loans cost it little, so they are returned for the next short one.
+void Model::select_program(float cpu_share, int context_loans, int rows) {
+  const int room = lesser(round_up(rows, sizes_.own.rows), sizes_.longest.rows);
+  if (program_ && cpu_share == cpu_share_ && context_loans == loans_[kContext].lent() &&
+      room == activations_.rows() && in_step_)
+    return;
   in_step_ = false;
   executor_->queue().synchronize();
   if (helper_) helper_->reset();
   if (mixture_) mixture_->settle();
-  if (loans != loans_.lent()) {
-    if (streamer_) streamer_->stop();
-    if (mixture_) mixture_->lend(loans);
-    trace_.time("link", "loan", 0, &executor_->queue(), [&] { state_.pages().lend(*executor_, loans); });
-    executor_->queue().synchronize();
-  }
+  BufferPlaces places = places_for(room);
+  lend(kContext, context_loans);
+  lend(kLongPass, loans_[kLongPass].needed_for(places.end));
+  activations_.move_to(std::move(places));
+  reader_.expect(activations_.buffer(layout_.network.logits));
   program_.emplace(layout_, sizes_, weights_, activations_, recurrent_ ? recurrent_->journal() : nullptr,
                    cpu_share);
   cpu_share_ = cpu_share;
@@ -120,7 +145,7 @@ void Model::select_program(float cpu_share, int loans) {
 
 SharedAttention Model::locate(Pass& pass, std::span<const Row> rows, float kv_share) {
   state_.pages().gather(*executor_);
-  state_.locate(pass, activations_.staging(), sizes_.demands.staged_pages);
+  state_.locate(pass, activations_.staging(), activations_.staged_pages());
   pass.embeddings = embedder_.find(rows);
   layout_.network.for_each<Position>([&](const Position& op) {
     const size_t width = layout_.network.width(op.out), count = layout_.vectors[op.vector].size() / width;
@@ -245,7 +270,7 @@ void Model::run_whole_pass(std::span<const Row> rows, const PageTables& page_tab
           "the CPU cannot take a share of this pass");
   require(shares.kv >= 0 && shares.kv <= 1, "a share is between 0 and 1");
   reader_.forget();
-  select_program(shares.weights, loans_for(pass));
+  select_program(shares.weights, loans_for(pass), pass.size());
   const SharedAttention attention = locate(pass, rows, shares.kv);
   in_step_ = false;
   const bool streams = !program_->round.empty();
@@ -291,7 +316,7 @@ void Model::forward_layers(std::span<const Row> rows, const PageTables& page_tab
                            std::span<const int> layers) {
   Pass pass = build_pass(layout_, rows, page_tables);
   reader_.forget();
-  select_program(cpu_share_, greater(loans_.lent(), state_.pages().note_use(pass)));
+  select_program(cpu_share_, greater(loans_out(kContext), state_.pages().note_use(pass)), pass.size());
   require(!mixture_ && !recurrent_, "a mixture or a recurrent model cannot run some of its layers alone");
   require(Program::is_resident(program_->head()), "the head is not resident");
   for (const int index : layers) {
@@ -315,7 +340,7 @@ void Model::forward_draft(std::span<const Row> rows, const PageTables& page_tabl
   if (vocabulary > 0) pass.vocabulary = lesser(pass.vocabulary, vocabulary);
   pass.drafts = true;
   reader_.forget();
-  select_program(cpu_share_, greater(loans_.lent(), state_.pages().note_use(pass)));
+  select_program(cpu_share_, greater(loans_out(kContext), state_.pages().note_use(pass)), pass.size());
   require(!program_->draft().empty() && !Program::streams(program_->draft()), "no drafting head is resident");
   const SharedAttention attention = locate(pass, rows, 0);
   in_step_ = false;
@@ -353,7 +378,7 @@ void Model::accept(std::span<const std::pair<int, int>> accepted) {
 }
 
 std::vector<float> Model::stream(RowRange rows) {
-  require(rows.first >= 0 && rows.count > 0 && rows.count <= layout_.limits.max_rows - rows.first,
+  require(rows.first >= 0 && rows.count > 0 && rows.count <= activations_.rows() - rows.first,
           "no pass has such rows");
   const size_t width = layout_.network.width(layout_.network.stream);
   std::vector<float> values(rows.count * width);
@@ -365,7 +390,7 @@ std::vector<float> Model::stream(RowRange rows) {
 
 std::vector<uint32_t> Model::chosen_blocks(int row) {
   const Choose* choose = layout_.network.first<Choose>();
-  require((choose || sizes_.demands.index_heads > 0) && row >= 0 && row < layout_.limits.max_rows,
+  require((choose || sizes_.demands.index_heads > 0) && row >= 0 && row < activations_.rows(),
           "no indexer has such a row");
   const BlockChoice selection = activations_.selection();
   std::vector<uint32_t> bits(selection.row_words);

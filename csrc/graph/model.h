@@ -15,6 +15,7 @@ struct Footprint {
   size_t workspace = 0;  // on the device
   size_t host = 0;
   size_t recurrent = 0, recurrent_host = 0;
+  size_t borrowed = 0;  // by the longest pass, beyond the workspace
 };
 
 // The parts of what lies in RAM that the CPU computes in place.
@@ -77,7 +78,7 @@ class Model {
   void stand_for(StatePlace place, int length, std::span<const int> tokens);
   // What the last indexer chose for a row of the last pass: see BlockChoice.
   std::vector<uint32_t> chosen_blocks(int row);
-  int loans_out() const { return loans_.lent(); }
+  int loans_out(Borrower borrower) const { return loans_[borrower].lent(); }
   Trace& trace() { return trace_; }
   // Null for a dense model.
   const Mixture* mixture() const { return mixture_ ? &*mixture_ : nullptr; }
@@ -88,7 +89,10 @@ class Model {
   bool is_in_ram(StatePlace place);
   void copy_now(StatePlace place, uint8_t* to, const uint8_t* from, size_t bytes);
   int loans_for(const Pass& pass);
-  void select_program(float cpu_share, int loans);
+  BufferPlaces places_for(int rows) const;
+  void lend(Borrower borrower, int loans);
+  // For a pass of so many rows, once the context has so many loans.
+  void select_program(float cpu_share, int context_loans, int rows);
   // The pass's pages must have been noted.
   SharedAttention locate(Pass& pass, std::span<const Row> rows, float kv_share);
   void run_whole_pass(std::span<const Row> rows, const PageTables& page_tables, const DrawSource& draws,
@@ -105,7 +109,7 @@ class Model {
   const ModelLayout layout_;
   const Sizes sizes_;
   std::optional<Loader> loader_;  // while loading
-  Loans loans_;
+  LoansByBorrower loans_;
   Weights weights_;
   Embedder embedder_;
   StateStore state_;

@@ -87,10 +87,9 @@ RecurrentLayout place_tracks(const Network& network, const Limits& limits,
 
 }  // namespace
 
-Sizes::Sizes(const Network& network, const Limits& limits, const Device& device)
-    : state(state_of(network, limits)) {
-  demands = demands_of(network, limits, state);
-  recurrent = place_tracks(network, limits, tracks);
+BufferPlaces::BufferPlaces(const Network& network, const Limits& limits, const StateLayout& state,
+                           bool stages, int rows)
+    : rows(rows) {
   int heads = 0;
   size_t staged_page = 0;
   for (const StateGroup& group : state.groups) {
@@ -101,12 +100,11 @@ Sizes::Sizes(const Network& network, const Limits& limits, const Device& device)
   // Scope 0 lasts through the pass. The others take turns in the room behind it.
   std::map<int, size_t> ends{{0, float_bytes(CpuHelper::kMaxRows, heads)}};
   selection = ends[0];
-  if (demands.index_heads > 0)
-    ends[0] += float_bytes(limits.max_rows, BlockChoice::words_for(limits.context));
+  if (network.first<Select>()) ends[0] += float_bytes(rows, BlockChoice::words_for(limits.context));
   for (const Buffer& buffer : network.buffers) {
     buffers.push_back(ends[buffer.scope]);
     ends[buffer.scope] +=
-        float_bytes(buffer.logit_rows ? limits.max_logit_rows : limits.max_rows, buffer.width);
+        float_bytes(buffer.logit_rows ? lesser(rows, limits.max_logit_rows) : rows, buffer.width);
   }
   const size_t lasting = std::exchange(ends[0], 0);
   for (size_t i = 0; i < buffers.size(); ++i) {
@@ -118,9 +116,18 @@ Sizes::Sizes(const Network& network, const Limits& limits, const Device& device)
   network.for_each<Attend>([&](const Attend& attend) {
     staging = greater(staging, lasting + ends[network.buffers.at(attend.qkv).scope]);
   });
-  if (device.is_host() || staged_page == 0) return;
+  if (!stages || staged_page == 0) return;
   end = greater(end, staging + limits.staged_pages * staged_page);
-  demands.staged_pages = int(lesser<size_t>(limits.spilled_pages, (end - staging) / staged_page));
+  staged_pages = int(lesser<size_t>(limits.spilled_pages, (end - staging) / staged_page));
+}
+
+Sizes::Sizes(const Network& network, const Limits& limits, const Device& device)
+    : state(state_of(network, limits)),
+      own(network, limits, state, !device.is_host(), limits.own_rows > 0 ? limits.own_rows : limits.max_rows),
+      longest(network, limits, state, !device.is_host(), limits.max_rows),
+      demands(demands_of(network, limits, state)) {
+  demands.staged_pages = longest.staged_pages;
+  recurrent = place_tracks(network, limits, tracks);
 }
 
 }  // namespace ntx

@@ -13,16 +13,27 @@ struct Limits {
   bool kv_quantized = false;
   std::vector<int> window_frames;  // StateGroup::frames for each group
   int max_rows = 0, max_logit_rows = 0;
+  int own_rows = 0;        // a longer pass borrows memory for its activations. With 0, none does
   int helper_threads = 0;  // for computing on RAM beside the device
   int device_states = 0, host_states = 0, guesses = 0;
   bool exact = false;
 };
 
+// Offsets in bytes into the activations, for passes of up to so many rows.
+struct BufferPlaces {
+  BufferPlaces(const Network& network, const Limits& limits, const StateLayout& state, bool stages, int rows);
+
+  int rows, staged_pages = 0;
+  std::vector<size_t> buffers;
+  size_t log_totals = 0, selection = 0, staging = 0, end = 0;
+};
+
 struct Sizes {
   Sizes(const Network& network, const Limits& limits, const Device& device);
 
-  Demands demands;
   StateLayout state;
+  BufferPlaces own, longest;
+  Demands demands;
   RecurrentLayout recurrent;
   // Offsets in bytes for each track: of its ring and its delta rule's matrices in a state, and in a journal's
   // entry.
@@ -30,9 +41,6 @@ struct Sizes {
     size_t ring, matrices, entry;
   };
   std::vector<TrackPlace> tracks;
-  // Offsets in bytes into the activations.
-  std::vector<size_t> buffers;
-  size_t log_totals = 0, selection = 0, staging = 0, end = 0;
 };
 
 }  // namespace ntx

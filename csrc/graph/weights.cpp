@@ -2,8 +2,8 @@
 
 namespace ntx {
 
-Weights::Weights(Device& device, const ModelLayout& layout, const Loans& loans, Loader& loader)
-    : loans_(loans), places_(layout.matrices.size()) {
+Weights::Weights(Device& device, const ModelLayout& layout, const LoansByBorrower& loans, Loader& loader)
+    : places_(layout.matrices.size()) {
   constexpr size_t kAlignment = 256;
   std::vector<size_t> pin_ends;  // none cuts a matrix
   size_t a_bytes = 0, b_bytes = 0;
@@ -12,15 +12,18 @@ Weights::Weights(Device& device, const ModelLayout& layout, const Loans& loans, 
     a_bytes += round_up(values.size() * sizeof(float), kAlignment);
   }
   const size_t vector_bytes = a_bytes;
-  for (int loan = 0; loan < loans.count(); ++loan) {
-    if (layout.loans[loan].matrix != kAbsent) places_[layout.loans[loan].matrix].loan = loan;
+  for (const Borrower borrower : {kContext, kLongPass}) {
+    for (int loan = 0; loan < loans[borrower].count(); ++loan) {
+      const int matrix = layout.loans[borrower][loan].matrix;
+      if (matrix != kAbsent) places_[matrix].loans = &loans[borrower], places_[matrix].loan = loan;
+    }
   }
   for (size_t i = 0; i < layout.matrices.size(); ++i) {
     const MatrixLayout& matrix = layout.matrices[i];
     // Tier B keeps each matrix's place within a block, so that the drive can write straight into it.
     const FileRange b_range = matrix.range(matrix.rows_a, matrix.rows_b);
     places_[i].a = a_bytes, places_[i].b = b_bytes + b_range.skew();
-    if (places_[i].loan == kAbsent) a_bytes += round_up(matrix.range(0, matrix.rows_a).bytes, kAlignment);
+    if (!places_[i].loans) a_bytes += round_up(matrix.range(0, matrix.rows_a).bytes, kAlignment);
     if (matrix.rows_b == 0) continue;
     b_bytes += b_range.padded_bytes();
     if (pin_ends.empty() || pin_ends.back() / Loader::kPinBytes != b_bytes / Loader::kPinBytes)
@@ -52,7 +55,7 @@ Weights::Weights(Device& device, const ModelLayout& layout, const Loans& loans, 
 
 uint8_t* Weights::tier_a(int matrix) const {
   const Place& place = places_[matrix];
-  return place.loan == kAbsent ? device_memory_->data() + place.a : loans_.weights(place.loan);
+  return place.loans ? place.loans->weights(place.loan) : device_memory_->data() + place.a;
 }
 
 const float* Weights::vector(int index) const {

@@ -10,12 +10,12 @@ namespace ntx {
 class Weights {
  public:
   // The matrices are there once the loader has run.
-  Weights(Device& device, const ModelLayout& layout, const Loans& loans, Loader& loader);
+  Weights(Device& device, const ModelLayout& layout, const LoansByBorrower& loans, Loader& loader);
 
   // In pinned RAM while it is lent.
   uint8_t* tier_a(int matrix) const;
   bool is_lent(int matrix) const {
-    return places_[matrix].loan != kAbsent && places_[matrix].loan < loans_.lent();
+    return places_[matrix].loans && places_[matrix].loan < places_[matrix].loans->lent();
   }
   const uint8_t* tier_b(int matrix) const { return host_memory_->data() + places_[matrix].b; }
   // Null for kAbsent.
@@ -24,10 +24,10 @@ class Weights {
  private:
   struct Place {
     size_t a = 0, b = 0;
-    int loan = kAbsent;
+    const Loans* loans = nullptr;  // that have tier A, if it can be lent
+    int loan = 0;
   };
 
-  const Loans& loans_;
   std::vector<Place> places_;
   std::vector<size_t> vector_places_;
   std::unique_ptr<Memory> device_memory_;

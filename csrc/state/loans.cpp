@@ -5,12 +5,24 @@
 #include "core/error.h"
 
 namespace ntx {
+namespace {
 
-Loans::Loans(Device& device, Loader& loader, std::span<const size_t> sizes, size_t host_bytes)
-    : host_memory_(device, round_up(host_bytes, kBlock)) {
-  for (const size_t bytes : sizes) starts_.push_back(starts_.back() + round_up(bytes, kBlock));
-  require(starts_.back() <= host_bytes, "no more is lent than the KV cache has in RAM");
-  device_memory_ = device.allocate(starts_.back() + kOverread);
+std::vector<size_t> starts_of(std::span<const size_t> sizes) {
+  std::vector<size_t> starts{0};
+  for (const size_t bytes : sizes) starts.push_back(starts.back() + round_up(bytes, kBlock));
+  return starts;
+}
+
+}  // namespace
+
+Loans::Loans(Device& device, Loader& loader, std::span<const size_t> sizes, Terms terms, size_t own_bytes)
+    : terms_(terms),
+      starts_(starts_of(sizes)),
+      own_on_device_(terms == Terms::kTrade ? 0 : own_bytes),
+      device_memory_(device.allocate(own_on_device_ + starts_.back() + kOverread)),
+      host_memory_(device, terms == Terms::kTrade ? own_bytes : keeps_weights() * starts_.back()) {
+  require(terms != Terms::kTrade || starts_.back() <= own_bytes,
+          "no more is lent than the borrower has in RAM");
   for (size_t start = 0, end; start < host_memory_.size(); start = end) {
     // No registration may end within a loan, which the link copies from.
     const auto next = std::ranges::lower_bound(starts_, start + Loader::kPinBytes);
@@ -19,9 +31,23 @@ Loans::Loans(Device& device, Loader& loader, std::span<const size_t> sizes, size
   }
 }
 
+int Loans::needed_for(size_t bytes) const {
+  const auto enough = std::ranges::lower_bound(starts_, bytes - lesser(bytes, own_on_device_));
+  require(enough != starts_.end(), "the loans are too few for their borrower");
+  return int(enough - starts_.begin());
+}
+
+void Loans::finish_loading(Queue& queue) {
+  for (int loan = 0; terms_ == Terms::kMirror && loan < count(); ++loan)
+    queue.copy(in_ram(starts_[loan]), on_device(starts_[loan]), starts_[loan + 1] - starts_[loan]);
+  queue.synchronize();
+}
+
 void Loans::lend(Executor& executor, int lent) {
   const auto [low, high] = std::minmax(starts_[lent_], starts_[lent]);
-  executor.exchange({on_device(low), in_ram(low), high - low});
+  if (terms_ == Terms::kTrade) executor.exchange({on_device(low), in_ram(low), high - low});
+  for (int loan = lent; terms_ == Terms::kMirror && loan < lent_; ++loan)
+    executor.queue().copy(on_device(starts_[loan]), in_ram(starts_[loan]), starts_[loan + 1] - starts_[loan]);
   lent_ = lent;
 }
 

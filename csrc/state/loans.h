@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <deque>
 
 #include "core/host_memory.h"
@@ -7,36 +8,54 @@
 
 namespace ntx {
 
-// VRAM that holds weights until the context needs it, and as much pinned RAM again. At any offset, one of the
-// two has weights and the other has KV pages. So a loan only trades their places, and cannot run out of
-// memory.
+// VRAM that holds weights until a borrower needs it, and as much pinned RAM again. Both are there from the
+// start, so a loan cannot run out of memory.
 //
-//   VRAM  | pages   | weights     |
-//   RAM   | weights | pages             |
-//                   ^ boundary
+//   VRAM  | own | borrowed | weights     |
+//   RAM         | weights  | see Terms         |
+//                          ^ boundary
 class Loans {
  public:
-  // `sizes` are of the weights that each loan moves. `host_bytes` is at least their sum.
-  Loans(Device& device, Loader& loader, std::span<const size_t> sizes, size_t host_bytes);
+  enum class Terms {
+    kTrade,   // the rest of the RAM is the borrower's, so a loan makes the two trade places
+    kMirror,  // it has a copy of the weights, so only their return takes time
+    kDrop,    // there is no RAM
+  };
+
+  // `sizes` are of the weights that each loan moves. The borrower has `own_bytes` for good: in RAM for a
+  // trade, where they are at least the sum of the sizes, and otherwise on the device.
+  Loans(Device& device, Loader& loader, std::span<const size_t> sizes, Terms terms, size_t own_bytes);
 
   int count() const { return int(starts_.size()) - 1; }
   // They are made in order, and returned in the opposite one.
   int lent() const { return lent_; }
   size_t boundary(int lent) const { return starts_[lent]; }
+  // How many it takes for the borrower to have so many bytes, with its own.
+  int needed_for(size_t bytes) const;
+  bool keeps_weights() const { return terms_ != Terms::kDrop; }
 
-  uint8_t* on_device(size_t offset) const { return device_memory_->data() + offset; }
+  uint8_t* own() const { return device_memory_->data(); }
+  uint8_t* on_device(size_t offset) const { return own() + own_on_device_ + offset; }
   uint8_t* in_ram(size_t offset) const { return host_memory_.data() + offset; }
   uint8_t* weights(int loan) const { return loan < lent_ ? in_ram(starts_[loan]) : on_device(starts_[loan]); }
 
+  // Makes a mirror's copy, once the weights are loaded. Whoever changes them later has to renew it.
+  void finish_loading(Queue& queue);
   // Nothing else may be reading the weights that move.
   void lend(Executor& executor, int lent);
 
  private:
-  std::vector<size_t> starts_{0};
+  const Terms terms_;
+  const std::vector<size_t> starts_;
+  const size_t own_on_device_;
   int lent_ = 0;
   std::unique_ptr<Memory> device_memory_;
   HostMemory host_memory_;
   std::deque<std::unique_ptr<Memory>> pins_;
 };
+
+// The KV cache borrows as the context grows, and a long pass does for its activations.
+enum Borrower { kContext, kLongPass, kBorrowers };
+using LoansByBorrower = std::array<Loans, kBorrowers>;
 
 }  // namespace ntx

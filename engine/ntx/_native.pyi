@@ -53,6 +53,7 @@ class Limits:
     exact: bool
     max_rows: int
     max_logit_rows: int
+    own_rows: int
 
 class StreamOptions:
     slot_bytes: int
@@ -92,7 +93,8 @@ class ModelLayout:
     matrices: Sequence[MatrixLayout]
     stream: StreamOptions
     experts: ExpertOptions
-    loans: Sequence[Loan]
+    loans: tuple[Sequence[Loan], Sequence[Loan]]  # to the context, and to a long pass
+    drops_lent_experts: bool
     def add_vector(self, values: NDArray[np.float32]) -> int: ...
 
 def footprint(
@@ -116,7 +118,7 @@ class Model:
         weights_share: float,
         kv_share: float,
     ) -> list[int]: ...
-    def loans_out(self) -> int: ...
+    def loans_out(self) -> tuple[int, int]: ...
     def set_window_frames(self, group: int, frames: NDArray[np.int32]) -> None: ...
     def set_states(self, owners: NDArray[np.int32], checkpoints: NDArray[np.int32]) -> None: ...
     def copy_state(self, source: int, target: int, /) -> None: ...

@@ -14,6 +14,7 @@ from ntx.blocks.weights import Use
 from ntx.errors import EngineError
 from ntx.gguf.file import GgufFile
 from ntx.measure.sequence import logits_from
+from ntx.plan.loans import with_chunk_loans
 from ntx.plan.options import RuntimeOptions
 from ntx.plan.placement import Split
 from ntx.plan.plan import Rings
@@ -71,12 +72,13 @@ def load(
     lends=False,
     mtp=False,
     idle=0,
+    own_rows=0,
     **settings,
 ):
     """`tiers` are the shares of every matrix in A, B and C. Without `slots` a CPU has no copy ring.
 
     `experts` changes a mixture's ExpertPlan, and with `rates` the CPU helps. With `lends`, weights make
-    room for the `spilled` tokens that are in use.
+    room for the `spilled` tokens that are in use. They also do for a pass of more than `own_rows`.
     """
     device, environment = selecting(backend)
     with mock.patch.dict(os.environ, environment):
@@ -92,11 +94,12 @@ def load(
         spilled_tokens=spilled,
         sequences=sequences,
         idle_tokens=idle,
+        own_rows=own_rows,
         helper_threads=2 if cpu_share or rates else 0,
     )
     if setup.plan.network.recurrent_bytes:  # any second sequence has its state in RAM
         limits = dataclasses.replace(limits, device_states=1, host_states=(sequences or 1) + 5, guesses=64)
-    changes = {"limits": limits}
+    changes = {"limits": limits, "chunk_loans": ()}
     if lends:
         room = footprint(setup.device.native, setup.plan.network, limits).kv_spilled
         changes["ram_overhead"] = {**setup.plan.ram_overhead, "spilled KV cache": room}
@@ -111,7 +114,12 @@ def load(
             changes["placement"][table] = _split(table.rows, (0, *tiers[1:]) if any(tiers[1:]) else (0, 1, 0))
         largest = max(matrix.nbytes for matrix in setup.plan.placement)
         changes["rings"] = Rings(max(40, largest // 3 // (4 * KIB) * 4) * KIB, slots, max(slots, 2))
-    setup = dataclasses.replace(setup, plan=dataclasses.replace(setup.plan, **changes))
+    plan = dataclasses.replace(setup.plan, **changes)
+    if own_rows:
+        borrowed = footprint(setup.device.native, plan.network, limits).borrowed
+        plan = with_chunk_loans(plan, borrowed, plan.never_lent)
+        assert plan, "the model has too few weights to lend"
+    setup = dataclasses.replace(setup, plan=plan)
     sharing = Sharing({}, {1: rates}) if rates else fixed_sharing(cpu_share)
     return Runner(setup, sharing, jitter=timedelta(microseconds=jitter_us), keeps_prefixes=True)
 

@@ -1,12 +1,22 @@
-"""Weights make room for a growing context and come back, and the CPU shares what stays in RAM."""
+"""Weights make room for a growing context or a long pass and come back. The CPU shares keys in RAM."""
 
 import numpy as np
 import pytest
 
+from ntx.families.description import known_families
 from ntx.measure.sequence import feed, logits_from
-from ntx.plan.loans import at_depth, loans_of
+from ntx.plan.host import Contention
+from ntx.plan.loans import at_depth, during_pass, loans_of
 from ntx.runtime.passes import PAGE_SIZE, Row
-from tests.engine.backends import DEVICES, GPU, HALF_TOLERANCE, load, prefill_then_decode, worst_error
+from tests.engine.backends import (
+    DEVICES,
+    GPU,
+    HALF_TOLERANCE,
+    load,
+    prefill_then_decode,
+    typical_error,
+    worst_error,
+)
 from tests.engine.random_model import RandomModel, Shape
 from tests.engine.test_mixtures import caches
 
@@ -93,3 +103,106 @@ def test_cpu_shares_the_keys_that_lie_in_ram(model, backend, cpu_share):
     shared = logits(cpu_share=cpu_share)
     assert worst_error(shared, model.logits(tokens)[-12:]) < HALF_TOLERANCE
     assert worst_error(shared, logits()) > 0
+
+
+def in_passes_of(runner, tokens, lengths):
+    """The logits of every token."""
+    table, logits = [list(range(runner.kv_pages))], []
+    for length in lengths:
+        places = range(len(logits), len(logits) + length)
+        runner.forward([Row(tokens[at], 0, at, at, wants_logits=True) for at in places], table)
+        logits += map(runner.logits, range(length))
+    return np.array(logits)
+
+
+# Each size of loan follows each other one, and the short passes recur, as it takes to record a graph.
+LENGTHS = (1, 1, 40, 1, 1, 17, 40, 9, 8, 1)
+
+
+@pytest.mark.parametrize("backend", DEVICES)
+def test_a_long_pass_borrows_beside_the_context_and_changes_no_bit(model, backend):
+    tokens = model.tokens(sum(LENGTHS))
+    with load(model.path, backend, ctx=CONTEXT, rows=40) as plain:
+        expected = in_passes_of(plain, tokens, LENGTHS)
+    with load(model.path, backend, own_rows=8, jitter_us=200, **LENDING) as runner:
+        assert runner.plan.chunk_loans and loans_of(runner.plan)
+        np.testing.assert_array_equal(in_passes_of(runner, tokens, LENGTHS), expected)
+
+
+@pytest.mark.parametrize("backend", ["cpu", GPU])
+def test_weights_stream_only_in_a_pass_that_needs_their_room(model, backend):
+    with load(model.path, backend, rows=40, own_rows=8, tiers=(1, 0, 0)) as runner:
+        streamed = []
+        for rows in (8, 40, 1, 16):
+            before = runner.link_bytes
+            feed(runner, model.tokens(rows))
+            streamed.append(runner.link_bytes - before)
+        assert streamed[:3] == [0, during_pass(runner.plan, 40).pass_bytes["B"], 0]
+    assert 0 < streamed[3] < streamed[1]
+
+
+@pytest.mark.parametrize("backend", ["cpu", pytest.param("emulated", marks=pytest.mark.full), GPU])
+@pytest.mark.parametrize("name", [name for name, each in known_families().items() if each.generates])
+def test_no_family_keeps_anything_in_its_activations(tiny_gguf, name, backend):
+    path, tokens = tiny_gguf(name, "F16"), list(range(sum(LENGTHS)))
+    options = {"rows": 40, "tiers": (1, 0, 0), "mtp": True}
+    if experts := known_families()[name].tiny.sizes.experts:
+        options["experts"] = caches(experts // 2, 99)
+    answers = []
+    for own_rows in (0, 8):
+        with load(path, backend, own_rows=own_rows, **options) as runner:
+            answers.append(in_passes_of(runner, tokens, LENGTHS))
+    np.testing.assert_array_equal(*answers)
+
+
+@pytest.mark.parametrize("backend", DEVICES)
+@pytest.mark.parametrize("in_ram", [8, 2], ids=["kept in RAM", "left to the drive"])
+def test_experts_that_a_long_pass_displaces_come_back(tiny_model, backend, in_ram):
+    path, lengths = tiny_model("qwen3-moe").gguf("q8_0"), (1, 1, 24, 1, 12, 1)
+    tokens = list(range(sum(lengths)))
+    with load(path, backend, rows=24, experts=caches(36, 0)) as plain:
+        expected = in_passes_of(plain, tokens, lengths)
+    with load(path, backend, rows=24, own_rows=4, experts=caches(30, in_ram), jitter_us=200) as runner:
+        assert runner.plan.drops_lent_experts == (in_ram == 2)
+        np.testing.assert_array_equal(in_passes_of(runner, tokens, lengths), expected)
+        assert (runner.expert_counts.drive_bytes > 0) == (in_ram == 2)
+
+
+@pytest.mark.parametrize("backend", DEVICES)
+def test_an_expert_that_has_moved_since_the_last_loan_is_lent_whole(tiny_model, backend):
+    def after_favouring(runner, token):
+        for _ in range(6 if backend == "emulated" else 300):
+            feed(runner, [token])
+        return in_passes_of(runner, range(25), (24, 1))
+
+    path = tiny_model("qwen3-moe").gguf("q8_0")
+    with load(path, backend, rows=24, experts=caches(36, 0)) as plain:
+        expected = in_passes_of(plain, range(25), (24, 1))
+    with load(path, backend, rows=24, own_rows=4, experts=caches(10, 30)) as runner:
+        for token in (5, 77):
+            np.testing.assert_array_equal(after_favouring(runner, token), expected)
+
+
+def test_slots_that_a_long_pass_has_emptied_are_filled_again(tiny_model):
+    def hits(runner, tokens):
+        before = runner.expert_counts
+        feed(runner, tokens)
+        return runner.expert_counts.since(before).uses_a
+
+    path = tiny_model("qwen3-moe").gguf("q8_0")
+    with load(path, "cpu", rows=64, own_rows=4, experts=caches(14, 12)) as runner:
+        left = during_pass(runner.plan, 64).experts.pools[0].slots_a
+        assert hits(runner, range(64)) <= left < 12
+        assert 12 in (hits(runner, [5]) for _ in range(200))
+
+
+@pytest.mark.parametrize("backend", ["cpu", GPU])
+def test_the_cpu_serves_misses_between_long_passes(tiny_model, backend):
+    path, tokens = tiny_model("qwen3-moe").gguf("f16"), list(range(sum(LENGTHS)))
+    with load(path, backend, rows=40, experts=caches(36, 0)) as plain:
+        expected = in_passes_of(plain, tokens, LENGTHS)
+    with load(
+        path, backend, rows=40, own_rows=8, experts=caches(20, 20), rates=Contention(1e9, 1e9)
+    ) as runner:
+        assert typical_error(in_passes_of(runner, tokens, LENGTHS), expected) < HALF_TOLERANCE
+        assert runner.expert_counts.cpu_bytes > 0

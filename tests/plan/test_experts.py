@@ -15,6 +15,7 @@ from ntx.families.family import Preset
 from ntx.gguf.file import GgufFile
 from ntx.gguf.tensor_types import SUPPORTED_TYPES
 from ntx.plan.experts import ExpertUsage
+from ntx.plan.loans import borrowed_by, during_pass, when_full
 from ntx.runtime.usage_file import UsageFile
 from ntx.sizes import GIB
 from tests.plan.test_planner import host, plan_for, sizes
@@ -54,7 +55,8 @@ def test_a_plan_is_within_its_budgets_and_can_reach_every_expert(spec, free_vram
     assert plan.vram_bytes <= plan.budgets.vram
     assert plan.ram_bytes <= plan.budgets.ram
     assert plan.rings.read_slots or not plan.fixed_bytes["C"]
-    for pool in plan.experts.pools:
+    for pool in during_pass(when_full(plan), plan.limits.max_rows).experts.pools:
+        assert pool.slots_a >= 0
         if pool.slots_a < len(pool.layers) * spec.experts:
             assert pool.slots_b > 0
             assert plan.experts.transit_bytes >= 2 * pool.slot_bytes * plan.has_tier_a
@@ -83,6 +85,20 @@ def test_attention_stays_in_vram_and_ram_holds_only_the_other_experts():
     assert plan.pinned_bytes < 1.02 * plan.tier_bytes["B"]
     assert plan.limits.helper_threads == 7
     assert plan_for(QWEN, host(), vram=8 * GIB, cpu_share=0).limits.helper_threads == 0
+
+
+@pytest.mark.parametrize(("vram", "rows"), [(8, 8192), (16, 4096), (17, 2048)])
+def test_a_chunk_grows_while_it_would_wait_for_the_link(vram, rows):
+    assert plan_for(QWEN, host(), vram=int(vram * GIB), ctx=32768).limits.max_rows == rows
+
+
+def test_ram_keeps_the_experts_that_a_chunk_displaces_unless_it_is_short_anyway():
+    roomy, short = (plan_for(QWEN, host(), vram=8 * GIB, ram=ram * GIB, ctx=8192) for ram in (32, 6))
+    assert roomy.limits.max_rows == short.limits.max_rows == 8192
+    assert during_pass(roomy, 8192).tier_bytes["C"] == 0
+    assert "weights that a prompt displaces" not in short.ram_overhead
+    dropped = during_pass(short, 8192).tier_bytes["C"] - short.tier_bytes["C"]
+    assert dropped == pytest.approx(borrowed_by(short, 8192), rel=0.02)
 
 
 def test_known_usage_raises_the_expected_hits():

@@ -17,7 +17,7 @@ from ntx.gguf.tensor_types import SUPPORTED_TYPES
 from ntx.plan.budgets import VRAM_HEADROOM
 from ntx.plan.fitting import LOAD_BUFFERS
 from ntx.plan.host import Contention, GpuMemory, HostProfile, Rates
-from ntx.plan.loans import at_depth, when_full
+from ntx.plan.loans import at_depth, borrowed_by, during_pass, loans_of, when_full
 from ntx.plan.options import RuntimeOptions
 from ntx.plan.plan import Footprint
 from ntx.plan.planner import Workload, plan_network
@@ -46,8 +46,10 @@ def plan_for(network, profile, ctx=4096, sequences=None, **options):
         token = len(network.layers) * network.embedding.width // 2
         kv = (limits.context - limits.spilled_tokens) * token, limits.spilled_tokens * token
         ffn_width = network.tensors(Use.FEED_FORWARD, Use.ROUTED)[0].shape[1]
-        work = limits.max_rows * ffn_width * 11, limits.max_rows * 12288
-        return Footprint(*kv, *work, kv_idle=limits.idle_tokens * token)
+        row, own_rows = ffn_width * 11 * max(1, network.active_experts), limits.own_rows or limits.max_rows
+        borrowed = (limits.max_rows - own_rows) * row
+        work = own_rows * row, limits.max_rows * 12288
+        return Footprint(*kv, *work, kv_idle=limits.idle_tokens * token, borrowed=borrowed)
 
     return plan_network(
         network, profile, RuntimeOptions(ctx=ctx, **options), footprint, Workload(1, sequences)
@@ -97,7 +99,10 @@ def test_a_plan_is_never_over_budget(spec, free_vram, free_ram, hugepages, vram,
     full = when_full(plan)
     assert full.vram_bytes <= plan.vram_bytes + 4 * KIB * len(plan.placement)
     assert full.tier_bytes["C"] == plan.tier_bytes["C"]
-    moved = full.pass_bytes
+    assert not {loan.matrix for loan in plan.chunk_loans} & {loan.matrix for loan in loans_of(plan)}
+    reading = during_pass(full, plan.limits.max_rows)
+    assert reading.tier_bytes["C"] == plan.tier_bytes["C"]
+    moved = reading.pass_bytes
     assert plan.rings.read_slots or not moved["C"]
     assert plan.rings.copy_slots or not (profile.gpu and moved["B"] + moved["C"])
 
@@ -139,6 +144,17 @@ def test_a_long_context_spills_to_ram_and_leaves_the_weights_in_vram():
     # Where it would push weights to the drive, it stays in VRAM if it can.
     assert plan_for(BIG, host(), vram=24 * GIB, ram=12 * GIB, ctx=32768).limits.spilled_tokens == 0
     assert plan_for(BIG, host(), vram=8 * GIB, ram=12 * GIB, ctx=32768).limits.spilled_tokens > 0
+
+
+def test_weights_have_a_chunks_vram_between_prompts_if_ram_can_take_them_meanwhile():
+    roomy = plan_for(BIG, host(), vram=24 * GIB)
+    lent = borrowed_by(roomy, 2048)
+    tight = plan_for(BIG, host(), vram=24 * GIB, ram=12 * GIB)
+    assert roomy.limits.max_rows == tight.limits.max_rows == 2048
+    assert not tight.chunk_loans and not borrowed_by(roomy, 256)
+    assert lent == roomy.ram_overhead["weights that a prompt displaces"] >= (2048 - 256) * 28672 * 11
+    assert tight.vram_overhead["workspace"] - roomy.vram_overhead["workspace"] == pytest.approx(lent, rel=0.2)
+    assert during_pass(roomy, 2048).pass_bytes["B"] == pytest.approx(roomy.pass_bytes["B"] + lent, abs=MIB)
 
 
 def test_keys_in_use_take_the_room_of_weights():
@@ -192,11 +208,12 @@ def test_reserved_hugepages_hold_tier_b():
 
 def test_a_wasteful_plan_does_not_lower_its_roofline():
     rates = Rates(3e12, 50e9)
-    frugal = plan_for(BIG, host(), vram=24 * GIB)
-    crowded = HostProfile("test", GpuMemory(70 * GIB, 6 * GIB), 8, 120 * GIB, 0)
-    wasteful = plan_for(BIG, crowded, vram=24 * GIB)
-    assert predict(wasteful, rates).tok_s < 0.8 * predict(frugal, rates).tok_s
-    assert roofline(wasteful, rates).tok_s == pytest.approx(roofline(frugal, rates).tok_s, rel=0.05)
+    wasteful, worse = (
+        plan_for(BIG, HostProfile("test", GpuMemory(70 * GIB, held * GIB), 8, 120 * GIB, 0), vram=24 * GIB)
+        for held in (2, 7)
+    )
+    assert predict(worse, rates).tok_s < 0.8 * predict(wasteful, rates).tok_s
+    assert roofline(worse, rates).tok_s == roofline(wasteful, rates).tok_s
 
 
 def test_cpu_shares_tier_b_only_where_the_link_is_the_bottleneck():

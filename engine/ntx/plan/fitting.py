@@ -9,6 +9,7 @@ from ntx.errors import BudgetError
 from ntx.plan.budgets import Budgets
 from ntx.plan.experts import ExpertPlan, landing_room, least_room, place_mixture
 from ntx.plan.host import HostProfile
+from ntx.plan.loans import with_chunk_loans
 from ntx.plan.placement import (
     PADDING_A,
     READ_BLOCK,
@@ -58,6 +59,7 @@ class Fitter:
     def attempt(self, limits: Limits, copies: bool, reads: bool, *, lends: bool = False) -> Plan | None:
         """The plan with such rings, if there is room for it. With `lends`, experts can leave VRAM later."""
         footprint = self.footprint(limits)
+        lends = lends or footprint.borrowed > 0
         # Rings get a small part of whatever they would leave to the weights.
         spare = self._room(*self._overheads(footprint, self._rings(0, copies, reads)))
         shared = [room for room, used in zip(spare, (copies, reads), strict=True) if used] or [spare[1]]
@@ -85,11 +87,8 @@ class Fitter:
             ram,
             experts,
         )
-        if not self.network.tensors(Use.TABLE):
-            return plan
-        # Half of what is to spare, since pinning costs page tables too.
-        tables = place_tables(self.network, (self.budgets.ram - plan.ram_bytes) // 2)
-        return replace(plan, placement={**placement, **tables})
+        lending = self._lending(plan, footprint.borrowed) if footprint.borrowed else plan
+        return lending and self._with_tables(lending)
 
     def refusal(self, limits: Limits) -> BudgetError:
         vram, ram = self._overheads(self.footprint(limits), self._rings(0, self.budgets.vram > 0, True))
@@ -106,6 +105,23 @@ class Fitter:
             f"with every weight streamed ({parts}), and has {format_size(budget)}. "
             f"Raise --{name.lower()}, free some {name}, or lower {flag} from {tokens}."
         )
+
+    def _lending(self, plan: Plan, borrowed: int) -> Plan | None:
+        lending = with_chunk_loans(plan, borrowed, {at for group in self.keep_whole for at in group})
+        if not lending:
+            return None
+        overhead = dict(lending.ram_overhead)
+        overhead["margin"] += (lending.ram_bytes - plan.ram_bytes) // _PAGE_TABLE_SHARE
+        lending = replace(lending, ram_overhead=overhead)
+        fits = lending.ram_bytes <= self.budgets.ram and sum(overhead.values()) <= self.budgets.ordinary_ram
+        return lending if fits else None
+
+    def _with_tables(self, plan: Plan) -> Plan:
+        if not self.network.tensors(Use.TABLE):
+            return plan
+        # Half of what is to spare, since pinning costs page tables too.
+        tables = place_tables(self.network, (self.budgets.ram - plan.ram_bytes) // 2)
+        return replace(plan, placement={**plan.placement, **tables})
 
     def _place_mixture(self, room_a: int, room_b: int, lends: bool) -> tuple[Placement, ExpertPlan] | None:
         placed = place_mixture(self.network, room_a, room_b, self.budgets.vram > 0, lends=lends)
@@ -159,7 +175,7 @@ class Fitter:
         streamed = weights - max(0, self.budgets.vram - sum(vram.values()))
         pinned = streamed + footprint.kv_spilled + footprint.kv_idle + footprint.recurrent_host
         page_tables = max(0, min(self.budgets.ram, pinned)) // _PAGE_TABLE_SHARE
-        vram["margin"] += page_tables // 2
+        vram["margin"] += (page_tables + footprint.borrowed // _PAGE_TABLE_SHARE) // 2
         return vram, {**ram, "margin": _RAM_MARGIN_GPU + page_tables}
 
     def _room(self, vram: Mapping[str, int], ram: Mapping[str, int]) -> tuple[int, int]:

@@ -1,70 +1,59 @@
-"""Which weights leave VRAM as the context grows, and the plan as it then stands.
+"""Which weights leave VRAM for a growing context or a long pass, and the plan as it then stands.
 
 A plan is made for a short context. The rest of the KV cache waits in RAM, and trades places with weights once
 it is in use: each of its bytes is read by every token, and unlike a weight it cannot be fetched ahead.
+
+It is also made for short passes. A prompt's chunk takes the room for its activations from other weights.
 """
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
-from typing import NamedTuple
 
 from ntx.blocks.weights import Use
 from ntx.gguf.tensor import TensorInfo
 from ntx.plan.placement import READ_BLOCK, Split
-from ntx.plan.plan import Plan
+from ntx.plan.plan import Loan, Plan
 from ntx.sizes import MIB, round_up
 
 _EXPERT_LOAN_BYTES = 48 * MIB  # a few hundred tokens' worth, so that loans are rare but none idles much VRAM
 _GOLDEN = 0.6180339887
 
 
-class Loan(NamedTuple):
-    """A matrix's rows in tier A, or some slots of a pool of experts."""
-
-    nbytes: int
-    matrix: TensorInfo | None = None
-    pool: int = 0
-    slots: int = 0
-
-
 def loans_of(plan: Plan) -> list[Loan]:
-    """In the order in which they are made. Together they are no larger than the spilled cache."""
+    """To the context, in their order. Together they are no larger than the spilled cache."""
     loans, room = [], plan.spilled_bytes
-    for loan in itertools.chain(_expert_loans(plan), _matrix_loans(plan)) if room else ():
+    for loan in _on_offer(_after(plan, plan.chunk_loans), room, plan.never_lent) if room else ():
         if loan.nbytes <= room:
             loans.append(loan)
             room -= loan.nbytes
     return loans
 
 
+def with_chunk_loans(plan: Plan, borrowed: int, kept: Collection[TensorInfo] = ()) -> Plan | None:
+    """With loans of at least so many bytes, and their place in RAM. None if too little can be lent."""
+    loans = _first(_on_offer(plan, borrowed, kept), borrowed)
+    lending, lent = replace(plan, chunk_loans=loans), _total(loans)
+    if lent < borrowed:
+        return None
+    if lending.drops_lent_experts:
+        return None if any(loan.matrix for loan in loans) else lending
+    return replace(lending, ram_overhead={**plan.ram_overhead, "weights that a prompt displaces": lent})
+
+
 def at_depth(plan: Plan, tokens: int) -> Plan:
     """With so many tokens in use. What they borrow counts as KV cache in VRAM, and no longer as spilled."""
     spilled = plan.limits.spilled_tokens
-    if not plan.spilled_bytes:
+    if not plan.spilled_bytes or tokens <= plan.resident_tokens:
         return plan
-    wanted = (tokens - plan.resident_tokens) * plan.spilled_bytes // spilled
-    placement, pools, lent = dict(plan.placement), list(plan.experts.pools if plan.experts else ()), 0
-    for loan in loans_of(plan):
-        if lent >= wanted:
-            break
-        lent += loan.nbytes
-        if loan.matrix:
-            a, b, c = placement[loan.matrix]
-            placement[loan.matrix] = Split(0, a + b, c)
-        else:
-            pool = pools[loan.pool]
-            pools[loan.pool] = pool._replace(
-                slots_a=pool.slots_a - loan.slots, slots_b=pool.slots_b + loan.slots
-            )
+    loans = _first(loans_of(plan), (tokens - plan.resident_tokens) * plan.spilled_bytes // spilled)
+    lent = _total(loans)
     return replace(
-        plan,
+        _after(plan, loans),
         limits=replace(plan.limits, spilled_tokens=spilled - lent * spilled // plan.spilled_bytes),
-        placement=placement,
         kv_bytes=plan.kv_bytes + lent,
         vram_overhead={**plan.vram_overhead, "KV cache": plan.kv_bytes + lent},
         ram_overhead={**plan.ram_overhead, "spilled KV cache": plan.spilled_bytes - lent},
-        experts=plan.experts and replace(plan.experts, pools=tuple(pools)),
     )
 
 
@@ -72,20 +61,69 @@ def when_full(plan: Plan) -> Plan:
     return at_depth(plan, plan.limits.context + plan.limits.extra_tokens)
 
 
-def _expert_loans(plan: Plan) -> list[Loan]:
+def borrowed_by(plan: Plan, rows: int) -> int:
+    """About what a pass of so many rows borrows."""
+    own, most = plan.limits.own_rows, plan.limits.max_rows
+    return _total(plan.chunk_loans) * (rows - own) // (most - own) if 0 < own < rows else 0
+
+
+def during_pass(plan: Plan, rows: int) -> Plan:
+    """Where the weights lie during a pass of so many rows."""
+    loans = _first(plan.chunk_loans, borrowed_by(plan, rows))
+    return _after(plan, loans, dropping=plan.drops_lent_experts)
+
+
+def _total(loans: Iterable[Loan]) -> int:
+    return sum(loan.nbytes for loan in loans)
+
+
+def _first(loans: Iterable[Loan], wanted: int) -> tuple[Loan, ...]:
+    """As many as it takes for so many bytes."""
+    taken = []
+    for loan in loans:
+        if wanted <= 0:
+            break
+        taken.append(loan)
+        wanted -= loan.nbytes
+    return tuple(taken)
+
+
+def _after(plan: Plan, loans: Collection[Loan], *, dropping: bool = False) -> Plan:
+    if not loans:
+        return plan
+    placement, pools = dict(plan.placement), list(plan.experts.pools if plan.experts else ())
+    for loan in loans:
+        if loan.matrix:
+            a, b, c = placement[loan.matrix]
+            placement[loan.matrix] = Split(0, a + b, c)
+        else:
+            pool = pools[loan.pool]
+            pools[loan.pool] = pool._replace(
+                slots_a=pool.slots_a - loan.slots, slots_b=pool.slots_b + (0 if dropping else loan.slots)
+            )
+    return replace(
+        plan, placement=placement, experts=plan.experts and replace(plan.experts, pools=tuple(pools))
+    )
+
+
+def _on_offer(plan: Plan, wanted: int, kept: Collection[TensorInfo]) -> Iterator[Loan]:
+    return itertools.chain(_expert_loans(plan, wanted), _matrix_loans(plan, kept))
+
+
+def _expert_loans(plan: Plan, wanted: int) -> list[Loan]:
     """Each pool shrinks at the same pace."""
     if not plan.experts or not plan.experts.transit_bytes:
         return []
     paced = []
     for number, pool in enumerate(plan.experts.pools):
-        step = max(1, min(_EXPERT_LOAN_BYTES, plan.spilled_bytes // 8) // pool.slot_bytes)
+        step = max(1, min(_EXPERT_LOAN_BYTES, wanted // 8) // pool.slot_bytes)
         for first in range(0, pool.slots_a, step):
             slots = min(step, pool.slots_a - first)
             paced.append((first / pool.slots_a, Loan(slots * pool.slot_bytes, pool=number, slots=slots)))
     return [loan for _, loan in sorted(paced, key=lambda entry: entry[0])]
 
 
-def _matrix_loans(plan: Plan) -> Iterator[Loan]:
+def _matrix_loans(plan: Plan, kept: Collection[TensorInfo]) -> Iterator[Loan]:
     """Any first part of them is spread evenly over the layers, so that transfers have work to hide behind."""
     spread = (
         matrix
@@ -93,5 +131,5 @@ def _matrix_loans(plan: Plan) -> Iterator[Loan]:
         for _, matrix in sorted(enumerate(plan.network.tensors(use)), key=lambda at: at[0] * _GOLDEN % 1)
     )
     for matrix in sorted(spread, key=plan.network.runs):
-        if (rows := plan.placement[matrix].a) and matrix not in plan.never_lent:
+        if (rows := plan.placement[matrix].a) and matrix not in kept:
             yield Loan(round_up(rows * matrix.row_bytes, READ_BLOCK), matrix)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from ntx.blocks.network import Network
 from ntx.blocks.weights import EVERY_PASS
@@ -38,6 +39,7 @@ class Limits:
     guesses: int = 0  # that recurrent layers can hold until they are checked
     idle_tokens: int = 0  # further room in RAM, where prefixes wait that no answer is using
     exact: bool = False  # a sequence's logits may depend on nothing but its tokens
+    own_rows: int = 0  # a longer pass borrows VRAM from the weights for its activations. With 0, none does
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,16 @@ class Footprint:
     recurrent: int = 0
     recurrent_host: int = 0
     kv_idle: int = 0
+    borrowed: int = 0  # by the longest pass, beyond the workspace
+
+
+class Loan(NamedTuple):
+    """A matrix's rows in tier A, or some slots of a pool of experts."""
+
+    nbytes: int
+    matrix: TensorInfo | None = None
+    pool: int = 0
+    slots: int = 0
 
 
 @dataclass(frozen=True)
@@ -73,6 +85,7 @@ class Plan:
     ram_overhead: Mapping[str, int]
     experts: ExpertPlan | None = None  # a mixture's; they are not in `placement`
     never_lent: frozenset[TensorInfo] = frozenset()
+    chunk_loans: tuple[Loan, ...] = ()  # that the longest pass takes, in their order
 
     @property
     def device(self) -> str:
@@ -85,6 +98,11 @@ class Plan:
     @property
     def spilled_bytes(self) -> int:
         return self.ram_overhead.get("spilled KV cache", 0) if self.limits.spilled_tokens else 0
+
+    @property
+    def drops_lent_experts(self) -> bool:
+        """Where experts are read from the drive anyway, RAM keeps no place for those that are lent."""
+        return bool(self.experts and self.experts.tier_bytes["C"] and self.chunk_loans)
 
     @property
     def resident_tokens(self) -> int:

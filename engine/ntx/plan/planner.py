@@ -3,13 +3,21 @@
 import bisect
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from ntx.blocks.network import Network
 from ntx.blocks.weights import Use
 from ntx.errors import BudgetError, UsageError
 from ntx.plan.budgets import settle_budgets
+from ntx.plan.chunks import (
+    BORROWING_CHUNK_ROWS,
+    CHUNK_ROWS,
+    LINK_TO_DRIVE,
+    borrowing,
+    chunks_for_streaming,
+    chunks_without_streaming,
+)
 from ntx.plan.fitting import Fitter
 from ntx.plan.host import HostProfile
 from ntx.plan.loans import when_full
@@ -22,9 +30,7 @@ from ntx.sizes import MIB, round_up
 
 SHORT_CONTEXT = 4096  # this much of the KV cache has VRAM of its own, and a default context is no shorter
 _KV_GROUP = _PAGE_SIZE = 32
-_CHUNK_ROWS = (2048, 1024, 512, 256, 128, 64, 32)
 _SMALLEST_SHARED_TIER = 512 * MIB
-_LINK_TO_DRIVE = 8  # about how much faster a link is than a drive
 _UNNOTICED = 1.02  # a longer default context may make a short chat stream so much more
 # With its idle prefixes, a server's KV cache holds up to so much.
 _CACHED_CONTEXTS, _CACHED_TOKENS = 4, 131072
@@ -38,7 +44,7 @@ class Workload:
 
     logit_rows: int = 1
     sequences: int | None = None  # the most at once. Only with a number do windows hold just their window
-    longest_chunk: int = _CHUNK_ROWS[0]
+    longest_chunk: int = BORROWING_CHUNK_ROWS[0]
     keep_whole: Groups = ()
     draft: Plan | None = None  # of a second model, which comes out of the same budgets
     may_stream: bool = True
@@ -79,7 +85,9 @@ def _with_idle_room(search: "_Search", plan: Plan) -> Plan:
     room = max(0, _own_ram(search, plan) - plan.ram_bytes) // _IDLE_RAM_SHARE
     if size and (tokens := min(wanted, wanted * room // size)) >= _FEWEST_IDLE_TOKENS:
         with contextlib.suppress(BudgetError):
-            roomy = replace(search, idle_tokens=tokens).plan(limits.context)
+            roomy = replace(search.with_chunks_up_to(limits.max_rows), idle_tokens=tokens).plan(
+                limits.context
+            )
             # Pinned RAM takes a little VRAM for its page tables.
             if _is_as_fast(roomy, plan) and roomy.resident_tokens >= plan.resident_tokens / _UNNOTICED:
                 return roomy
@@ -101,12 +109,12 @@ def _is_as_fast(plan: Plan, other: Plan) -> bool:
 def _with_longest_context(search: "_Search", trained: int) -> Plan:
     """The longest that moves no weight to the drive, slows no short chat, and spares other cards' RAM."""
     short = _with_whole_windows(search, search.plan(min(trained, SHORT_CONTEXT)), trained)
-    own_ram = _own_ram(search, short)
+    own_ram, longest = _own_ram(search, short), search.workload.longest_chunk
 
     @functools.cache
-    def harmless(context: int) -> Plan | None:
+    def harmless(context: int, chunk: int) -> Plan | None:
         try:
-            plan = search.plan(context)
+            plan = search.with_chunks_up_to(chunk).plan(context)
         except BudgetError:
             return None
         fits = plan.ram_bytes <= own_ram or not plan.spilled_bytes
@@ -115,10 +123,14 @@ def _with_longest_context(search: "_Search", trained: int) -> Plan:
     contexts = range(2 * SHORT_CONTEXT, trained, SHORT_CONTEXT)
     if trained <= SHORT_CONTEXT:
         return short
-    if whole := harmless(trained):
-        return whole
-    count = bisect.bisect(contexts, False, key=lambda context: not harmless(context))
-    return (harmless(contexts[count - 1]) if count else None) or short
+    # The context has the first claim, and a longer chunk gets what that leaves.
+    chunk, context = short.limits.max_rows, trained
+    if not harmless(trained, chunk):
+        count = bisect.bisect(contexts, False, key=lambda context: not harmless(context, chunk))
+        if not count:
+            return short
+        context = contexts[count - 1]
+    return harmless(context, longest) or harmless(context, chunk) or short
 
 
 def _with_whole_windows(search: "_Search", short: Plan, trained: int) -> Plan:
@@ -144,10 +156,13 @@ class _Search:
     workload: Workload
     idle_tokens: int = 0
 
+    def with_chunks_up_to(self, rows: int) -> "_Search":
+        return replace(self, workload=replace(self.workload, longest_chunk=rows))
+
     def plan(self, context: int) -> Plan:
         workload, fitter = self.workload, self.fitter
         near, far = state_counts(fitter.network, fitter.host, fitter.budgets, workload.sequences or 1)
-        chunks = [min(rows, context, workload.longest_chunk) for rows in _CHUNK_ROWS]
+        chunks = [min(rows, context, workload.longest_chunk) for rows in CHUNK_ROWS]
         choices = [
             Limits(
                 context,
@@ -164,34 +179,19 @@ class _Search:
             )
             for rows in dict.fromkeys([context] if fitter.network.sees_both_ways else chunks)
         ]
-        for limits in self._chunks_without_streaming(choices):
+        for limits in chunks_without_streaming(fitter, choices):
             if plan := self._resident(limits):
                 return plan
-        for limits in self._chunks_for_streaming(choices) if workload.may_stream else ():
+        for limits in chunks_for_streaming(fitter, choices) if workload.may_stream else ():
             plan, spilling = self._streaming(limits), self._spilling(limits)
             spilled = self._streaming(spilling) if spilling != limits else None
             # A context that is seldom full should not keep weights out of VRAM, unless RAM is short too.
             if spilled and not (plan and spilled.pass_bytes["C"]):
                 plan = spilled
             if plan:
+                plan = borrowing(fitter, plan, min(context, workload.longest_chunk), self._streaming)
                 return self._streaming(self._ready_for_depth(plan)) or plan
         raise self.fitter.refusal(self._spilling(choices[-1]))
-
-    def _chunks_without_streaming(self, choices: list[Limits]) -> list[Limits]:
-        # A CPU gains nothing from longer chunks, whose activations fall out of its caches.
-        for_cpu = max(256, 1 << (choices[0].max_logit_rows - 1).bit_length())
-        longest = _CHUNK_ROWS[0] if self.fitter.host.gpu else for_cpu
-        return [each for each in choices if 128 <= each.max_rows <= longest] or choices[:1]
-
-    def _chunks_for_streaming(self, choices: list[Limits]) -> Iterator[Limits]:
-        """A longer chunk streams the weights fewer times, but its activations push weights out."""
-        budgets = self.fitter.budgets
-        budget = budgets.vram if self.fitter.host.gpu else budgets.ram
-        for limits in choices:
-            footprint = self.fitter.footprint(limits)
-            if footprint.workspace <= budget // 12 and footprint.host <= budgets.ram // 12:
-                yield limits
-        yield choices[-1]
 
     def _resident(self, limits: Limits) -> Plan | None:
         """A plan that streams nothing, at least while the context is short."""
@@ -260,5 +260,5 @@ def _shares_ram(plan: Plan, asked_percent: int | None) -> bool:
         return asked_percent > 0 and streamed + plan.spilled_bytes > 0
     if plan.experts and streamed:
         return bool(plan.host.gpu)
-    least = max(_SMALLEST_SHARED_TIER, _LINK_TO_DRIVE * tiers["C"])
+    least = max(_SMALLEST_SHARED_TIER, LINK_TO_DRIVE * tiers["C"])
     return bool(plan.host.gpu) and streamed + plan.spilled_bytes >= least

@@ -3,7 +3,7 @@
 from ntx.blocks.operations import Compute, Convolve, Delta
 from ntx.blocks.weights import Use
 from ntx.plan.host import Rates
-from ntx.plan.loans import at_depth
+from ntx.plan.loans import at_depth, during_pass
 from ntx.plan.placement import as_used
 from ntx.plan.plan import Plan
 from ntx.plan.speed import state_reads
@@ -23,7 +23,7 @@ def prefill_tok_s(plan: Plan, rates: Rates, products: float, tokens: int) -> flo
     chunk = plan.limits.max_rows
     ends = [*range(chunk, tokens, chunk), tokens]
     return tokens / sum(
-        _chunk_seconds(at_depth(plan, end), rates, products, start, end)
+        _chunk_seconds(during_pass(at_depth(plan, end), end - start), rates, products, start, end)
         for start, end in zip([0, *ends], ends, strict=False)
     )
 
@@ -59,11 +59,8 @@ def _chunk_seconds(plan: Plan, rates: Rates, products: float, start: int, end: i
 
 def _row_seconds(plan: Plan, rates: Rates) -> float:
     """Of the operations that multiply no matrix."""
-    program, values, rules = plan.network.program, 0, 0
-    for each in program.operations[: program.draft_start]:
-        if isinstance(each, Compute):
-            values += 2 * each.parts * max(operand.size for operand in each.operands)
-        elif isinstance(each, Convolve):
-            values += 2 * program.tracks[each.track].width
-        rules += isinstance(each, Delta)
+    network = plan.network
+    values = sum(2 * each.parts * max(at.size for at in each.operands) for each in network.own(Compute))
+    values += sum(2 * network.program.tracks[each.track].width for each in network.own(Convolve))
+    rules = len(network.own(Delta))
     return rules * _DELTA_SECONDS + 4 * values / rates.compute / _ELEMENTWISE_EFFICIENCY

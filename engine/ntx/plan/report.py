@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from ntx.blocks.weights import Use
 from ntx.figures import format_figure
 from ntx.plan.host import Rates
-from ntx.plan.loans import when_full
+from ntx.plan.loans import borrowed_by, when_full
 from ntx.plan.placement import bytes_by_tier
 from ntx.plan.plan import Plan
 from ntx.plan.sharing import Sharing
@@ -70,7 +70,9 @@ def detail_lines(plan: Plan) -> Iterator[str]:
         )
         yield f"Experts, {basis}: {hits_line(experts.hit_rates, experts.token_bytes)}"
     yield from plan.budgets.notes
-    yield f"Prefill chunk: {plan.limits.max_rows} tokens"
+    borrowed = borrowed_by(plan, plan.limits.max_rows)
+    loan = f", for which the weights lend {format_size(borrowed)} of VRAM" if borrowed else ""
+    yield f"Prefill chunk: {plan.limits.max_rows} tokens{loan}"
 
 
 def hits_line(hit_rates: Mapping[str, float], token_bytes: Mapping[str, int]) -> str:

@@ -118,8 +118,7 @@ def _weight_seconds(
 
 
 def _kernels(plan: Plan) -> int:
-    program = plan.network.program
-    return sum(_KERNELS.get(type(each), 1) for each in program.operations[: program.draft_start])
+    return sum(_KERNELS.get(type(each), 1) for each in plan.network.own(object))
 
 
 def roofline(

@@ -10,7 +10,7 @@ from ntx.gguf.tensor import TensorInfo
 from ntx.plan.experts import ExpertPlan
 from ntx.plan.loans import loans_of
 from ntx.plan.placement import Split
-from ntx.plan.plan import Footprint, Limits, Plan
+from ntx.plan.plan import Footprint, Limits, Loan, Plan
 from ntx.plan.sharing import Sharing
 from ntx.plan.windows import window_pages
 from ntx.runtime.passes import PAGE_SIZE
@@ -37,7 +37,8 @@ def footprint(device: _native.Device, network: Network, limits: Limits) -> Footp
     # The embedding's tier is not known yet, and it needs the most buffers in tier C.
     embedding = _matrix(network.embedding, Split(0, 0, network.embedding.rows))
     native = _native.Network(network.program)
-    whole = Footprint(*_native.footprint(device, native, _limits(network, limits), embedding))
+    *own, borrowed = _native.footprint(device, native, _limits(network, limits), embedding)
+    whole = replace(Footprint(*own), borrowed=borrowed)
     if not limits.idle_tokens:
         return whole
     spilled = footprint(device, network, replace(limits, idle_tokens=0)).kv_spilled
@@ -63,16 +64,30 @@ def model_layout(gguf: GgufFile, plan: Plan, sharing: Sharing | None = None) -> 
     for vector in program.vectors:
         layout.add_vector(gguf.read_floats(vector.tensor) / vector.divisor)
     numbers = {matrix: number for number, matrix in enumerate(program.matrices)}
-    layout.loans = [
-        _native.Loan(numbers[at.matrix], ABSENT, 0) if at.matrix else _native.Loan(ABSENT, at.pool, at.slots)
-        for at in loans_of(plan)
-    ]
+
+    def loan(at: Loan) -> _native.Loan:
+        return (
+            _native.Loan(numbers[at.matrix], ABSENT, 0)
+            if at.matrix
+            else _native.Loan(ABSENT, at.pool, at.slots)
+        )
+
+    layout.loans = ([*map(loan, loans_of(plan))], [*map(loan, plan.chunk_loans)])
+    layout.drops_lent_experts = plan.drops_lent_experts
     return layout
 
 
 def _limits(network: Network, limits: Limits) -> _native.Limits:
     native = _native.Limits()
-    for name in ("context", "kv_quantized", "max_rows", "max_logit_rows", "helper_threads", "exact"):
+    for name in (
+        "context",
+        "kv_quantized",
+        "max_rows",
+        "max_logit_rows",
+        "own_rows",
+        "helper_threads",
+        "exact",
+    ):
         setattr(native, name, getattr(limits, name))
     native.device_states, native.host_states, native.guesses = (
         limits.device_states,

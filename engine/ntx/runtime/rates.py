@@ -12,9 +12,10 @@ from ntx.runtime.setup import Setup
 from ntx.sizes import GIB, MIB
 
 # Requests in flight and their size. Drives differ in which suits them, and the best counts.
-_DRIVE_PATTERNS = ((64, MIB), (8, 8 * MIB))
+DRIVE_PATTERNS = ((64, MIB), (8, 8 * MIB))
 _KERNEL_SECONDS = 0.12
 _PRODUCT_ROWS = {"cuda": 16384, "cpu": 1024}  # enough to keep the unit busy
+_PRODUCT_TOKENS = 2048
 
 
 class Probes:
@@ -43,7 +44,7 @@ class Probes:
 
     def products(self, setup: Setup) -> float:
         plan = setup.plan
-        key = (plan.device, _largest_matrix(plan).type_id, plan.limits.max_rows)
+        key = (plan.device, _largest_matrix(plan).type_id, _product_tokens(plan))
         if key not in self._products:
             self._products[key] = measure_products(setup)
         return self._products[key]
@@ -85,7 +86,7 @@ def measure_drive(setup: Setup, seconds: float) -> float:
         return setup.source.probe(seconds)
     path = os.fsencode(max(setup.plan.network.paths, key=lambda part: part.stat().st_size))
     ram = _ram_to_borrow(setup.plan)
-    patterns = [(max(1, min(depth, ram // size)), size) for depth, size in _DRIVE_PATTERNS]
+    patterns = [(max(1, min(depth, ram // size)), size) for depth, size in DRIVE_PATTERNS]
     # Timed afresh: the better of two trials flatters a drive that wavers, and so does a burst after a rest.
     _, depth, size = max(
         (_native.drive_rate(path, depth, size, seconds / 2), depth, size) for depth, size in patterns
@@ -116,9 +117,13 @@ def measure_products(setup: Setup) -> float:
     """Weights times values a second, on the largest matrix of a layer, in a chunk of a prompt."""
     plan = setup.plan
     matrix = _largest_matrix(plan)
-    outputs, rows = min(matrix.rows, _PRODUCT_ROWS[plan.device]), plan.limits.max_rows
+    outputs, rows = min(matrix.rows, _PRODUCT_ROWS[plan.device]), _product_tokens(plan)
     device = setup.device.native
     return _native.product_rate(device, matrix.type_id, matrix.width, outputs, rows, _KERNEL_SECONDS)
+
+
+def _product_tokens(plan: Plan) -> int:
+    return min(_PRODUCT_TOKENS, plan.limits.max_rows)
 
 
 def _commonest_matrix(plan: Plan) -> TensorInfo:

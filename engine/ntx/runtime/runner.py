@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import operator
 import sys
 import time
 from collections.abc import Callable, Sequence
@@ -72,8 +73,8 @@ class Runner:
         self._usage_saved = time.monotonic()
         self._fixed_bytes = plan.fixed_bytes
         self._lent_bytes = [
-            0,
-            *itertools.accumulate(loan.nbytes * bool(loan.matrix) for loan in loans_of(plan)),
+            [0, *itertools.accumulate(loan.nbytes * bool(loan.matrix) for loan in loans)]
+            for loans in (loans_of(plan), plan.chunk_loans)
         ]
         self.context = plan.limits.context
         self.kv_pages = kv_pages(plan.limits)
@@ -132,7 +133,8 @@ class Runner:
         share = self.sharing.share(len(rows))
         tokens = self._framed().forward(rows, page_tables, draws, share, self.sharing.spilled_kv)
         if self.plan.rings.copy_slots:
-            in_ram = self._fixed_bytes["B"] + self._lent_bytes[self._loaded().loans_out()]
+            lent = sum(map(operator.getitem, self._lent_bytes, self._loaded().loans_out()))
+            in_ram = self._fixed_bytes["B"] + lent
             self.link_bytes += in_ram - int(share * in_ram) + self._fixed_bytes["C"]
         if (earlier := self.expert_counts) is not None:
             self.expert_counts = ExpertCounts(*self._loaded().expert_counts())

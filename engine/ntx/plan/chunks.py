@@ -1,0 +1,70 @@
+"""How many of a prompt's tokens a pass takes."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+
+from ntx.plan.fitting import Fitter
+from ntx.plan.plan import Limits, Plan
+
+CHUNK_ROWS = (2048, 1024, 512, 256, 128, 64, 32)
+BORROWING_CHUNK_ROWS = (8192, 4096)  # only in VRAM that the weights lend
+LINK_TO_DRIVE = 8  # about how much faster a link is than a drive
+_OWN_ROWS = 256  # streams, trees and short turns take no loan
+_WORKSPACE_SHARE, _BORROWED_SHARE = 12, 4  # of a budget, at most
+_CHUNK_COST = 1.02  # what a longer chunk keeps for good may make a token stream so much more
+# About so many rows must meet a weight for a GPU to take as long over it as the link does.
+_ROWS_TO_HIDE_LINK = 2048
+
+
+def chunks_without_streaming(fitter: Fitter, choices: list[Limits]) -> list[Limits]:
+    # A CPU gains nothing from longer chunks, whose activations fall out of its caches.
+    for_cpu = max(256, 1 << (choices[0].max_logit_rows - 1).bit_length())
+    longest = CHUNK_ROWS[0] if fitter.host.gpu else for_cpu
+    return [each for each in choices if 128 <= each.max_rows <= longest] or choices[:1]
+
+
+def chunks_for_streaming(fitter: Fitter, choices: list[Limits]) -> Iterator[Limits]:
+    """A longer chunk streams the weights fewer times, but its activations push weights out."""
+    budget = fitter.budgets.vram if fitter.host.gpu else fitter.budgets.ram
+    for limits in choices:
+        if fitter.footprint(limits).workspace <= budget // _WORKSPACE_SHARE and _spares_ram(fitter, limits):
+            yield limits
+    yield choices[-1]
+
+
+def borrowing(fitter: Fitter, plan: Plan, longest: int, fit: Callable[[Limits], Plan | None]) -> Plan:
+    """The weights get the VRAM of a chunk's activations until a prompt needs it. So the chunk can grow."""
+    rows, own_rows = plan.limits.max_rows, max(_OWN_ROWS, plan.limits.max_logit_rows)
+    if not fitter.host.gpu or fitter.network.pooling:
+        return plan
+
+    def attempt(max_rows: int) -> Plan | None:
+        if max_rows <= own_rows:
+            return None
+        limits = replace(plan.limits, max_rows=max_rows, own_rows=own_rows)
+        modest = fitter.footprint(limits).borrowed <= fitter.budgets.vram // _BORROWED_SHARE
+        return fit(limits) if modest and _spares_ram(fitter, limits) else None
+
+    same = min(attempt(rows) or plan, plan, key=_token_cost)
+    for chunk in dict.fromkeys(min(each, longest) for each in (*BORROWING_CHUNK_ROWS, *CHUNK_ROWS)):
+        longer = attempt(chunk) if chunk > rows and _waits_for_weights(plan, chunk // 2) else None
+        if longer and _token_cost(longer) <= _CHUNK_COST * _token_cost(same):
+            return longer
+    return same
+
+
+def _spares_ram(fitter: Fitter, limits: Limits) -> bool:
+    return fitter.footprint(limits).host <= fitter.budgets.ram // _WORKSPACE_SHARE
+
+
+def _as_link_bytes(tiers: Mapping[str, int]) -> int:
+    return tiers["B"] + LINK_TO_DRIVE * tiers["C"]
+
+
+def _token_cost(plan: Plan) -> int:
+    return _as_link_bytes(plan.pass_bytes)
+
+
+def _waits_for_weights(plan: Plan, rows: int) -> bool:
+    """Whether a pass of so many rows takes longer to get its weights than to multiply by them."""
+    return rows * sum(plan.pass_bytes.values()) < _ROWS_TO_HIDE_LINK * _as_link_bytes(plan.bytes_for(rows))
