@@ -11,19 +11,32 @@ size_t weight_bytes(std::span<const Product> products, int width) {
   return bytes;
 }
 
-// Each projection that the CPU has a part in costs a hand-over, so its share is packed into as few as will
-// hold it, in the order of their ranks.
+// The link fetches only a few pieces ahead, and loans leave some layers more in RAM than others. So each
+// layer is shared out by itself.
 Schedule::Schedule(const ModelLayout& layout, const Weights& weights, const Activations& activations,
                    float cpu_share)
     : layout_(layout), weights_(weights), activations_(activations), cpu_rows_(layout.matrices.size()) {
+  const std::span operations(layout.network.operations);
+  int first = 0;
+  for (const int end : layout.network.layer_starts) {
+    share_out(operations.subspan(first, end - first), cpu_share);
+    first = end;
+  }
+  share_out(operations.subspan(first, layout.network.draft_start - first), cpu_share);
+}
+
+// Each projection that the CPU has a part in costs a hand-over, so its share is packed into as few as will
+// hold it, in the order of their ranks.
+void Schedule::share_out(std::span<const Operation> operations, float cpu_share) {
   std::map<int, std::vector<int>> groups;
-  layout.network.for_each<Project>([&](const Project& project) {
-    if (project.heads.count > 0) return;  // too small to repay a hand-over
-    for (const Target& target : project.targets) groups[project.share_rank].push_back(target.matrix);
-  });
+  for (const Operation& operation : operations) {
+    const Project* project = std::get_if<Project>(&operation);
+    if (!project || project->heads.count > 0) continue;  // one by head is too small to repay a hand-over
+    for (const Target& target : project->targets) groups[project->share_rank].push_back(target.matrix);
+  }
   const auto pinned_bytes = [&](const std::vector<int>& group) {
     double bytes = 0;
-    for (const int index : group) bytes += layout.matrices[index].range(0, pinned_rows(index)).bytes;
+    for (const int index : group) bytes += layout_.matrices[index].range(0, pinned_rows(index)).bytes;
     return bytes;
   };
   double wanted = 0;

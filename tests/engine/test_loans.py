@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from ntx.blocks.weights import EVERY_PASS
 from ntx.families.description import known_families
 from ntx.measure.sequence import feed, logits_from
 from ntx.plan.host import Contention
@@ -103,6 +104,23 @@ def test_cpu_shares_the_keys_that_lie_in_ram(model, backend, cpu_share):
     shared = logits(cpu_share=cpu_share)
     assert worst_error(shared, model.logits(tokens)[-12:]) < HALF_TOLERANCE
     assert worst_error(shared, logits()) > 0
+
+
+def test_the_cpu_takes_its_share_of_each_layer_however_the_loans_fall(tmp_path):
+    shape = Shape(layers=4, width=64, ffn=256, heads=4, kv_heads=1, head_size=128, vocab=50)
+    model = RandomModel(tmp_path / "model.gguf", "F16", shape)
+    with load(model.path, "cpu", cpu_share=50, **LENDING) as runner:
+        feed(runner, model.tokens(100))
+        events = runner.trace(lambda: feed(runner, [1], 100))
+        placement = at_depth(runner.plan, 4 * PAGE_SIZE).placement
+    layers = runner.network.by_layer(*EVERY_PASS).values()
+    in_ram = [sum(placement[matrix].b * matrix.row_bytes for matrix in layer) for layer in layers]
+    ends = [event.end for event in events if event.track == "compute" and event.name == "attention"]
+    computed = np.zeros(len(ends))
+    for event in (event for event in events if event.track == "CPU share"):
+        computed[np.searchsorted(ends, event.start) - 1] += event.size
+    assert len(set(in_ram)) > 1
+    np.testing.assert_allclose(computed, np.array(in_ram) / 2, rtol=0.02)
 
 
 def in_passes_of(runner, tokens, lengths):

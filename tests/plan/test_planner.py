@@ -234,5 +234,12 @@ def test_the_link_takes_more_for_the_time_that_the_cpu_waits():
     assert [balanced_sharing(plan, rates, seconds).share(1) for seconds in (third, 4 * third)] == [0.5, 0]
 
 
+def test_the_cpus_share_grows_with_what_the_context_displaces():
+    plan, rates = plan_for(BIG, host(), vram=24 * GIB), {1: Contention(60e9, 20e9)}
+    in_ram = plan.pass_bytes["B"]
+    sharing = balanced_sharing(plan, rates, in_ram / 20e9 / 3)
+    assert [sharing.share(1, lent) for lent in (0, in_ram, 3 * in_ram)] == [0.5, 0.625, 0.6875]
+
+
 def test_constants_match_the_native_engine():
     assert (LOAD_BUFFERS, SHARED_ROW_COUNTS[-1]) == (_native.LOADERS, _native.MAX_SHARED_ROWS)

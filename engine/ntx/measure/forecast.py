@@ -7,6 +7,7 @@ from ntx.errors import UsageError
 from ntx.gguf.file import GgufFile
 from ntx.measure.depth import made_for_depth
 from ntx.plan.host import Contention, Rates
+from ntx.plan.loans import at_depth
 from ntx.plan.options import RuntimeOptions
 from ntx.plan.plan import Plan
 from ntx.plan.planner import Workload
@@ -80,7 +81,8 @@ def project(plan: Plan, options: RuntimeOptions, machine: Machine, depth: int | 
 def _expected(
     plan: Plan, rates: Rates, sharing: Sharing, single: Contention | None, products: float, depth: int
 ) -> Forecast:
-    decoding = predict(plan, rates, single, sharing.share(1), depth)
+    lent = at_depth(plan, depth).fixed_bytes["B"] - plan.fixed_bytes["B"]
+    decoding = predict(plan, rates, single, sharing.share(1, lent), depth)
     prefill = prefill_tok_s(plan, rates, products, depth)
     return Forecast(rates, sharing, decoding, roofline(plan, rates, depth=depth), depth, prefill)
 

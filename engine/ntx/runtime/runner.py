@@ -76,6 +76,7 @@ class Runner:
             [0, *itertools.accumulate(loan.nbytes * bool(loan.matrix) for loan in loans)]
             for loans in (loans_of(plan), plan.chunk_loans)
         ]
+        self._lent_to_context = 0  # in the last pass
         self.context = plan.limits.context
         self.kv_pages = kv_pages(plan.limits)
         self.idle_pages = idle_pages(plan.limits)
@@ -130,11 +131,13 @@ class Runner:
     def forward(
         self, rows: Sequence[Row], page_tables: Sequence[Sequence[int]], draws: Sequence[Draw] = ()
     ) -> list[int]:
-        share = self.sharing.share(len(rows))
+        share = self.sharing.share(len(rows), self._lent_to_context)
         tokens = self._framed().forward(rows, page_tables, draws, share, self.sharing.spilled_kv)
         if self.plan.rings.copy_slots:
-            lent = sum(map(operator.getitem, self._lent_bytes, self._loaded().loans_out()))
-            in_ram = self._fixed_bytes["B"] + lent
+            self._lent_to_context, to_pass = map(
+                operator.getitem, self._lent_bytes, self._loaded().loans_out()
+            )
+            in_ram = self._fixed_bytes["B"] + self._lent_to_context + to_pass
             self.link_bytes += in_ram - int(share * in_ram) + self._fixed_bytes["C"]
         if (earlier := self.expert_counts) is not None:
             self.expert_counts = ExpertCounts(*self._loaded().expert_counts())
