@@ -185,6 +185,18 @@ alignas(64) constexpr auto kQuantTable = [] {
   return table;
 }();
 
+// Each entry's level numbers: those of the even weights in the low byte, and the odd in the high.
+template <class F>
+alignas(64) constexpr auto kCodeTable = [] {
+  std::array<uint16_t, F::Book::kEntries> table{};
+  for (int entry = 0; entry < F::Book::kEntries; ++entry) {
+    for (int weight = 0; weight < F::Book::kWidth; ++weight) {
+      table[entry] |= F::level_number(entry, weight) << (weight % 2 * 8 + weight / 2 * 16 / F::Book::kWidth);
+    }
+  }
+  return table;
+}();
+
 // The quants of a group, before their signs, by a load for each entry.
 template <class F>
 NTX_INLINE __m256i load_entries(const uint16_t* indices) {
@@ -204,18 +216,6 @@ NTX_INLINE __m256i load_entries(const uint16_t* indices) {
 // A small book is searched by permutes, 64 entries with each, for 32 indices at once.
 template <class F>
 constexpr bool kByPermutes = F::Book::kEntries <= 512;
-
-// Each entry's level numbers: those of the even weights in the low byte, and the odd in the high.
-template <class F>
-alignas(64) constexpr auto kCodeTable = [] {
-  std::array<uint16_t, F::Book::kEntries> table{};
-  for (int entry = 0; entry < F::Book::kEntries; ++entry) {
-    for (int weight = 0; weight < F::Book::kWidth; ++weight) {
-      table[entry] |= F::level_number(entry, weight) << (weight % 2 * 8 + weight / 2 * 16 / F::Book::kWidth);
-    }
-  }
-  return table;
-}();
 
 template <int Entries>
 NTX_INLINE Ints search(const uint16_t* table, Ints indices) {

@@ -5,6 +5,8 @@
 #include "cpu/simd.h"
 #include "cpu/simd_codebook.h"
 #include "cpu/simd_folding.h"
+#include "cpu/simd_packed.h"
+#include "cpu/simd_span.h"
 #include "quant/formats.h"
 
 namespace ntx::cpu {
@@ -36,109 +38,11 @@ void quantize(const Activations& input, int row) {
   }
 }
 
-// Eight groups of a row: one block, or several small ones. weight = scale * quant + offset.
-template <class F>
-struct Span {
-  static constexpr int kBytes = kSpan / F::kWeights * F::kBytes;
-  static constexpr int kParts = kGroup / F::kScaleSpan;  // scales in a group
-  static constexpr bool kSigned = F::kBits == 8 && kSignsWholeBytes;
-  static_assert(!kSigned || (F::kZero == 128 && F::kMinSign == 0));
-
-  const uint8_t* blocks;
-  __m256 scales[kParts], offsets[kParts];
-
-  Span() = default;
-  NTX_INLINE explicit Span(const uint8_t* from) : blocks(from) {
-    NTX_UNROLL for (int part = 0; part < kParts; ++part) {
-      scales[part] = block_scales(part) * F::kUnit;
-      if constexpr (F::kCoded) {
-        scales[part] = _mm256_fmadd_ps(_mm256_cvtepi32_ps(__m256i(Fields<F>::scales(from, part))),
-                                       2 * scales[part], scales[part]);
-      } else if constexpr (F::kGroups == 8) {
-        scales[part] *=
-            widen(F::scales(from, 2 * part), F::scales(from, 2 * part + 1)) - float(F::kScaleZero);
-      }
-      offsets[part] = scales[part] * float(kSigned ? 0 : -F::kZero);
-      if constexpr (F::kMinSign != 0) {
-        offsets[part] = halves(F::kD + 2) * float(F::kMinSign);
-        if constexpr (F::kGroups > 1)
-          offsets[part] *= widen(F::mins(from, 2 * part), F::mins(from, 2 * part + 1));
-      }
-    }
-  }
-
-  NTX_INLINE __m256i quants(int group) const {
-    const unsigned local = group % F::kGroups;
-    const VectorBytes found =
-        F::template quants<VectorBytes>(blocks + group / F::kGroups * F::kBytes, {local / 2, local % 2});
-    return (kSigned ? found.plus_128() : found).bytes;
-  }
-
-  // As many groups as fill a register.
-  NTX_INLINE Ints quants_from(int group, const CodedIfAny<F>& coded) const {
-    if constexpr (F::kCoded) {
-      return coded.quants_from(group);
-#ifdef __AVX512VNNI__
-    } else if constexpr (F::kGroups == 1) {
-      return join(quants(group), quants(group + 1));
-    } else {
-      const unsigned pair = group % F::kGroups / 2;
-      return F::template quants<PairBytes>(blocks + group / F::kGroups * F::kBytes, {pair, {0, 1}}).bytes;
-#else
-    } else {
-      return quants(group);
-#endif
-    }
-  }
-
- private:
-  NTX_INLINE __m256 block_scales(int part) const {
-    if constexpr (F::kPowerOfTwo) {
-      const auto at = [&](int group) { return F::power(blocks + group * F::kBytes); };
-      return _mm256_setr_ps(at(0), at(1), at(2), at(3), at(4), at(5), at(6), at(7));
-    } else if constexpr (F::kFloatScales) {
-      const auto word = [&](int block) {
-        return int(load_words<1, 4>(blocks + (2 * part + block) * F::kBytes).at[0]);
-      };
-      const __m128i stored = _mm_cvtepu8_epi16(_mm_insert_epi32(_mm_cvtsi32_si128(word(0)), word(1), 1));
-      const __m128i is_nan = _mm_cmpeq_epi16(stored, _mm_set1_epi16(F::kNanScale));
-      return _mm256_cvtph_ps(_mm_andnot_si128(is_nan, _mm_slli_epi16(stored & _mm_set1_epi16(0x7f), 7)));
-    } else if constexpr (F::kCoded) {
-      return _mm256_cvtph_ps(_mm_set1_epi16(short(load_d<F>(blocks))));
-    } else {
-      return halves(F::kD);
-    }
-  }
-  NTX_INLINE __m256 halves(int offset) const {
-    const auto at = [&](int group) {
-      return short(load_u16(blocks + group / F::kGroups * F::kBytes + offset));
-    };
-    return _mm256_cvtph_ps(_mm_setr_epi16(at(0), at(1), at(2), at(3), at(4), at(5), at(6), at(7)));
-  }
-  static NTX_INLINE __m256 widen(uint32_t low, uint32_t high) {
-    return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(uint64_t(high) << 32 | low)));
-  }
-};
-
-// Where span `index` of a row lies. A last, short one is padded with blocks of zeros in `spare`.
-template <class F>
-NTX_INLINE const uint8_t* span_blocks(const uint8_t* row, int index, int width, uint8_t* spare) {
-  const uint8_t* blocks = row + index * Span<F>::kBytes;
-  const int weights = width - index * kSpan;
-  if (F::kWeights == kSpan || weights >= kSpan) [[likely]] {
-    return blocks;
-  }
-  memset(spare, 0, Span<F>::kBytes);
-  memcpy(spare, blocks, weights / F::kWeights * F::kBytes);
-  return spare;
-}
-
 // Meanwhile it fetches as many bytes from `soon` on.
 template <class F, int Tokens>
 void dot_row(const uint8_t* row, const uint8_t* soon, const Activations& input, float (&out)[Tokens]) {
   constexpr int kParts = Span<F>::kParts, kGroupsAtOnce = kLanes / 8;
   constexpr int kChains = Tokens == 1 ? 2 : 1;  // of additions, which a single one would wait for
-  constexpr int kIntoL2 = 2;
   Floats sums[Tokens][kChains] = {};
   __m256 offset_sums[Tokens] = {};  // with kExact, the whole sums: see multiply_panel
   uint8_t spare[Span<F>::kBytes];
@@ -154,9 +58,7 @@ void dot_row(const uint8_t* row, const uint8_t* soon, const Activations& input, 
       }
     }
     const Span<F> span(span_blocks<F>(row, index, input.width, spare));
-    NTX_UNROLL for (int line = 0; line < Span<F>::kBytes; line += 64) {
-      __builtin_prefetch(soon + index * Span<F>::kBytes + line, 0, kIntoL2);
-    }
+    prefetch_span<F>(soon + index * Span<F>::kBytes);
     const auto at = [&](int token) { return size_t(token) * input.stride + size_t(index) * kSpan; };
     __m256i whole_dots[Tokens][kParts];
     if constexpr (kExact) {
@@ -209,21 +111,33 @@ void dot_row(const uint8_t* row, const uint8_t* soon, const Activations& input, 
   }
 }
 
+// Inlined, its copies would compete for registers, and spill in their loops.
 template <class F, int Tokens = kFewTokens>
-void multiply_by_row(const Product& product, RowRange weight_rows, const Activations& input,
-                     const uint8_t* next) {
+[[gnu::noinline]] void multiply_by_row(const Product& product, RowRange weight_rows, const Activations& input,
+                                       uint8_t* scratch, const uint8_t* next) {
   if constexpr (Tokens > 1) {
-    if (input.rows < Tokens) return multiply_by_row<F, Tokens - 1>(product, weight_rows, input, next);
+    if (input.rows < Tokens)
+      return multiply_by_row<F, Tokens - 1>(product, weight_rows, input, scratch, next);
   }
   const size_t row_bytes = size_t(input.width) / F::kWeights * F::kBytes;
   const uint8_t* end = product.weights + (weight_rows.first + weight_rows.count) * row_bytes;
   const size_t distance = lesser(kPrefetchDistance, weight_rows.count * row_bytes);
-  for (int row = weight_rows.first; row < weight_rows.first + weight_rows.count; ++row) {
-    const uint8_t *weights = product.weights + row * row_bytes, *soon = weights + distance;
-    float dots[Tokens];
-    dot_row<F>(weights, next && soon >= end ? next + (soon - end) : soon, input, dots);
-    for (int token = 0; token < Tokens; ++token) store_output(product, token, row, dots[token]);
-  }
+  const auto each_row = [&](auto dot) {
+    for (int row = weight_rows.first; row < weight_rows.first + weight_rows.count; ++row) {
+      const uint8_t *weights = product.weights + row * row_bytes, *soon = weights + distance;
+      float dots[Tokens];
+      dot(weights, next && soon >= end ? next + (soon - end) : soon, dots);
+      for (int token = 0; token < Tokens; ++token) store_output(product, token, row, dots[token]);
+    }
+  };
+#ifndef __AVX512VNNI__
+  if constexpr (HasPackedSpan<F> && !kExact) {
+    const Activations reordered = in_packed_order<F>(input, scratch);
+    CodesIfAny<F> codes(product.weights + weight_rows.first * row_bytes, end);
+    each_row([&](auto row, auto soon, auto& dots) { dot_packed_row<F>(row, soon, reordered, codes, dots); });
+  } else
+#endif
+    each_row([&](auto row, auto soon, auto& dots) { dot_row<F>(row, soon, input, dots); });
 }
 
 // For several tokens, weights are unpacked once into a panel that has one weight row in each lane.
@@ -356,7 +270,7 @@ void multiply_quantized(const Product& product, RowRange weight_rows, const Acti
                         uint8_t* scratch, const uint8_t* next) {
   const size_t row_bytes = size_t(input.width) / F::kWeights * F::kBytes;
   const int end = weight_rows.first + weight_rows.count;
-  if (input.rows <= kFewTokens) return multiply_by_row<F>(product, weight_rows, input, next);
+  if (input.rows <= kFewTokens) return multiply_by_row<F>(product, weight_rows, input, scratch, next);
   constexpr int kParts = Span<F>::kParts;
   // Formats whose dot products are done alike share one copy of the code.
   constexpr int kBits = kRegisters == 32 ? 8 : greater(F::kBits, 4);
