@@ -16,7 +16,14 @@ from ntx.files import read_text
 from ntx.gguf.metadata import damaged
 from ntx.text.chat_template import TEMPLATE_KEY
 from ntx.text.sentence_pieces import BYTE_TOKEN, SPACE
-from ntx.text.tokenizer import ADD_EOS_KEY, END_IDS_KEY, NFC_KEY, PREPEND_SCHEME_KEY, TokenType
+from ntx.text.tokenizer import (
+    ADD_EOS_KEY,
+    END_IDS_KEY,
+    NFC_KEY,
+    PREPEND_SCHEME_KEY,
+    SUPPRESSED_IDS_KEY,
+    TokenType,
+)
 from ntx.text.tokenizer_kinds import (
     CHARACTER_PAIRS,
     DIGIT_PATTERN,
@@ -311,6 +318,8 @@ def _named_ids(folder: Path, settings: Json, spellings: list[str]) -> Keys:
             keys[f"tokenizer.ggml.{gguf_name}_token_id"] = found[0]
     if end_ids := valid_ids(generation.get("eos_token_id", config.get("eos_token_id"))):
         keys[END_IDS_KEY] = end_ids
+    if suppressed := valid_ids(generation.get("suppress_tokens")):
+        keys[SUPPRESSED_IDS_KEY] = suppressed
     return keys
 
 

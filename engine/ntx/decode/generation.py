@@ -22,7 +22,7 @@ class TextDecoder(Protocol):
 
 
 class Vocabulary(Protocol):
-    """What the decode loop needs of a tokenizer."""
+    """What the decode loop needs of a tokenizer. It may also have `suppressed_ids`."""
 
     @property
     def vocab_size(self) -> int: ...
@@ -54,7 +54,7 @@ class Generation:
         self.drafted_tokens = 0  # guesses that a pass has checked
         self.accepted_tokens = 0  # of those; the token that a pass yields anyway is not one
         self.top_logprobs = settings.top_logprobs
-        self.sampler = Sampler(settings.sampling)
+        self.sampler = Sampler(settings.sampling, getattr(vocabulary, "suppressed_ids", ()))
         self._chain = _chain_for(settings.sampling, vocabulary)
         self._chain_draw: Draw | None = None
         self.constraint = settings.constraint() if settings.constraint else None

@@ -1,7 +1,8 @@
 """Sampling settings, and the draws they become. The picking itself is native, but for a few samplers."""
 
+import math
 import random
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -83,8 +84,11 @@ class SamplingSettings:
 class Sampler:
     """Uses one random number per token, so a seed gives the same text however the passes are arranged."""
 
-    def __init__(self, settings: SamplingSettings) -> None:
+    def __init__(self, settings: SamplingSettings, suppressed: Collection[int] = ()) -> None:
         self._settings = settings
+        self._bias = {**settings.logit_bias, **dict.fromkeys(suppressed, -math.inf)}
+        # A mask may allow nothing else, and a draw without candidates would fail the whole pass.
+        self._masked_bias = {**settings.logit_bias, **dict.fromkeys(suppressed, -MAX_BIAS)}
         greedy = settings.temperature < _COLDEST or settings.top_p == 0
         self.temperature = 0.0 if greedy else settings.temperature
         # Random() drops a seed's sign.
@@ -123,6 +127,6 @@ class Sampler:
             presence_penalty=settings.presence_penalty,
             frequency_penalty=settings.frequency_penalty,
             generated=tokens[prompt_length:] if counts_tokens else (),
-            bias=settings.logit_bias,
+            bias=self._bias if allowed is None else self._masked_bias,
             allowed=allowed,
         )

@@ -29,6 +29,7 @@ from ntx.text.word_pieces import WORD_PIECES, WordPieceEncoder
 ADD_EOS_KEY = "tokenizer.ggml.add_eos_token"
 PREPEND_SCHEME_KEY = "tokenizer.ggml.metaspace.prepend_scheme"
 END_IDS_KEY = "tokenizer.ntx.end_token_ids"  # GGUF has room for three; a generation_config.json may list more
+SUPPRESSED_IDS_KEY = "tokenizer.ggml.suppress_tokens"
 
 # Files name one end token, and often not the one that their chat template ends a turn with.
 _END_SPELLINGS = (
@@ -119,6 +120,9 @@ class Tokenizer:
             )
         self._special_ids = self._user_defined_ids | self._control_ids
         self.end_ids = self._find_end_ids(metadata)
+        self.suppressed_ids = frozenset(self._listed_ids(metadata, SUPPRESSED_IDS_KEY))  # no answer has them
+        if len(self.suppressed_ids) == self.vocab_size > 0:
+            raise damaged(metadata.path, f"{SUPPRESSED_IDS_KEY} lists every token")
         named = {name: self._named_id(metadata, name, None) for name in ("unknown", "padding")}
         variables = {"bos": self.bos_id, "eos": self.eos_id, "unk": named["unknown"], "pad": named["padding"]}
         # What chat templates know as bos_token, eos_token and so on.
@@ -244,16 +248,19 @@ class Tokenizer:
         # Files say "none" with -1, signed or not.
         return token if type(token) is int and 0 <= token < self.vocab_size else None
 
-    def _find_end_ids(self, metadata: Metadata) -> frozenset[int]:
-        listed = metadata.get(END_IDS_KEY, array("i"))
+    def _listed_ids(self, metadata: Metadata, key: str) -> list[int]:
+        listed = metadata.get(key, array("i"))
         if not isinstance(listed, array) or listed.typecode != "i":
-            raise damaged(metadata.path, f"{END_IDS_KEY} is not a list of token ids")
+            raise damaged(metadata.path, f"{key} is not a list of token ids")
+        return [token for token in listed if 0 <= token < self.vocab_size]
+
+    def _find_end_ids(self, metadata: Metadata) -> frozenset[int]:
         named = [self.eos_id, self._named_id(metadata, "eot", None), self._named_id(metadata, "eom", None)]
         spelled = [
             *map(self._control_ids.get, _END_SPELLINGS),
             *map(self._special_ids.get, self._next_speakers),
         ]
-        stated = (token for token in listed if 0 <= token < self.vocab_size)
+        stated = self._listed_ids(metadata, END_IDS_KEY)
         found = frozenset(token for token in (*stated, *named, *spelled) if token is not None)
         ids = self._control_ids
         if {"<|calls|>", "<|flush|>", "<|end|>"} <= ids.keys():  # the last ends only a message
