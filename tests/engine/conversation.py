@@ -24,12 +24,13 @@ class Vocabulary(ByteVocabulary):
 
 
 class Conversation:
-    def __init__(self, runner, draft=None, answer_tokens=40):
+    def __init__(self, runner, draft=None, answer_tokens=40, drafter=None):
         size = Vocabulary.vocab_size
         if draft and draft.network.guesses_in_chains:  # it drafts only here, and cannot grow a tree
             likeliest = draft.likeliest
             draft.likeliest = lambda _, *others: likeliest(1, *others)
-        speculation = draft and Speculation([ModelDrafter(draft, size, size)], FixedSize(16))
+        drafter = ModelDrafter(draft, size, size) if draft else drafter
+        speculation = drafter and Speculation([drafter], FixedSize(16))
         self._scheduler = Scheduler(runner, Vocabulary(), 2, speculation)
         self._dice, self._answer_tokens = random.Random(0), answer_tokens
         self.generations, self.updates, self.passes = [], [], 0

@@ -122,10 +122,10 @@ _FP4_LEVELS = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
 
 
 class LayeredModel(TinyModel):
-    def gguf_by_llama_cpp(self, outtype="f32"):
+    def gguf_by_llama_cpp(self, outtype="f32", *flags):
         model_type, _, pre, _ = LAYERED_MODELS[self.family]
         folder = self.folder / "packed" if model_type == "deepseek_v4" else self.folder
-        return converted_by_llama_cpp(folder, pre, outtype)
+        return converted_by_llama_cpp(folder, pre, outtype, *flags)
 
     @functools.cached_property
     def reference(self):

@@ -76,15 +76,29 @@ def perplexity(programs, model, text_file=None, *, chunks=CHUNKS, chunk_tokens=C
     return cached_value(digest("perplexity", *inputs, chunks, chunk_tokens), measure)
 
 
+def _library_1_0(programs):
+    for path in (programs / "libllama.so", programs.parent / "lib/libllama.so"):
+        if path.exists() and b"qwen4exp" in path.read_bytes():
+            return path
+    return lacking(Need.LLAMA_CPP_1, f"the libllama.so of {programs} is older, or missing")
+
+
+def draft_logits(programs, model, head, tokens, known):
+    """Those of the drafting head in the file `head`, for the tokens after the `known` ones."""
+    arguments = json.dumps([*map(str, (_library_1_0(programs), model, head)), tokens, known])
+    python, script = Path(sys.executable), Path(__file__).with_name("llama_heads.py")
+    return np.array(json.loads(run_program(python.parent, python.name, "-P", script, arguments).stdout))
+
+
 def likeliest_tokens(programs, model, folder, count):
     """`count` tokens of the evaluation text, and llama.cpp's choices in their second half."""
-    library = b"".join(
-        path.read_bytes()
-        for place in (programs, programs.parent / "lib")
-        for path in place.glob("libllama.so")
-    )
-    if b"qwen4exp" not in library:
-        lacking(Need.LLAMA_CPP_1, f"the libllama.so of {programs} is older, or missing")
+    tokens, logprobs = second_half_logprobs(programs, model, folder, count)
+    return tokens, logprobs.argmax(1)
+
+
+def second_half_logprobs(programs, model, folder, count):
+    """The same with log-probabilities, of which llama.cpp cuts off those more than 16 below the best."""
+    _library_1_0(programs)
     saved, window = folder / "logits", ["-c", count, "-b", count, "--chunks", 1, "-t", _threads()]
     run_program(
         programs,
@@ -101,7 +115,8 @@ def likeliest_tokens(programs, model, folder, count):
     tokens = np.fromfile(saved, np.int32, count, offset=20)
     # Each row is two floats, and then log-probabilities in sixteen bits.
     rows = np.fromfile(saved, np.uint16, offset=20 + 4 * count).reshape(count // 2 - 1, -1)
-    return tokens.tolist(), rows[:, 4 : 4 + vocab_size].argmax(1)
+    step, least = rows[:, :4].copy().view(np.float32).T[:, :, None]
+    return tokens.tolist(), least + step * rows[:, 4 : 4 + vocab_size]
 
 
 def tokenize(programs, model, text_file, *, parse_special=False):

@@ -6,7 +6,7 @@ from typing import Self
 
 from ntx.blocks.emitter import Block, Emitter, Linear, Norm
 from ntx.blocks.operations import Compute, Formula, Operand, Operation, Project
-from ntx.blocks.reader import Reader
+from ntx.blocks.reader import MAYBE, Reader
 from ntx.blocks.weights import Use, Weight, used_as
 from ntx.gguf.tensor import TensorInfo
 
@@ -30,12 +30,22 @@ class StreamWeights:
 
     @classmethod
     def read(cls, t: Reader, name: str, *, only_reads: bool = False) -> Self:
+        return cls._around(t.tensor("stream_gains", f"{name}_scale.weight", 1 if only_reads else 3), t, name)
+
+    @classmethod
+    def read_if_there(cls, t: Reader, name: str) -> Self | None:
+        """Of the kind that only reads."""
+        gains = t.maybe(MAYBE, "stream_gains", f"{name}_scale.weight", 1)
+        return cls._around(gains, t, name) if gains else None
+
+    @classmethod
+    def _around(cls, gains: TensorInfo, t: Reader, name: str) -> Self:
         t.support(t.count(_COUNT) == STREAMS, f"{t.count(_COUNT)} residual streams")
         t.support(t.count(_ROUNDS) <= _MOST_ROUNDS, f"{t.count(_ROUNDS)} rounds of balancing its streams")
-        count = STREAMS if only_reads else (2 + STREAMS) * STREAMS
+        count = STREAMS if gains.width == 1 else (2 + STREAMS) * STREAMS
         return cls(
             Linear(t.floats("stream_logits", f"{name}_fn.weight", STREAMS * t.sizes.width, count)),
-            t.tensor("stream_gains", f"{name}_scale.weight", 1 if only_reads else 3),
+            gains,
             t.tensor("stream_bias", f"{name}_base.weight", count),
             t.epsilon,
             t.positive(_FLOOR),
@@ -82,7 +92,8 @@ class BalancedResidual:
         )
         reading, adding = self.block.steps(emit, emit.stream_norm(self.norm))
         spreading = Compute(Formula.SPREAD, (streams, sink, Operand(weights, count)))
-        return [*self.weighing.operations(emit, weights), gathering, *reading, *adding, spreading]
+        opening = [*self.weighing.operations(emit, weights), gathering]
+        return [*opening, *reading, *adding, *([spreading] if adding else [])]
 
 
 @dataclass(frozen=True)

@@ -58,6 +58,7 @@ class CompressedAttention:
     rope: Rope
     entries: Pooler | None
     indexer: EntryIndexer | None
+    only_stores: bool = False  # its keys, where it has no entries
 
     @classmethod
     def read(cls, t: Reader, block: int, rope: Rope) -> Self:
@@ -108,6 +109,11 @@ class CompressedAttention:
         vectors = ABSENT, emit.vector(self.key_norm.weight), emit.vector(self.sinks)
         state = emit.state(self.shape, self.key)
         attend = Attend(qkv, attended, *state, emit.rope(self.rope), size**-0.5, epsilon, *vectors)
+        if self.only_stores:
+            assert not self.entries
+            return Steps(
+                [Project("key", emit.source, both[1:], 2, norm), attend._replace(only_stores=True)], []
+            )
         if self.entries:
             reading += self.entries.operations(emit, norm)
             group, layer = self.entries.state(emit)

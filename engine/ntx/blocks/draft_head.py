@@ -9,6 +9,8 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from ntx.blocks.attention import Attention
+from ntx.blocks.balanced_streams import BalancedResidual, Gathered, StreamWeights
+from ntx.blocks.compressed_attention import CompressedAttention
 from ntx.blocks.emitter import Emitter, Linear, Norm, linear_weights
 from ntx.blocks.head import Ending, Merged, ending_weights, head_operations
 from ntx.blocks.latent_attention import LatentAttention
@@ -28,9 +30,11 @@ from ntx.blocks.reader import MAYBE, Reader
 from ntx.blocks.residual import Layer, Residual
 from ntx.blocks.streams import MixedResidual, Mixer
 from ntx.blocks.weights import Use, Weight, used_as
+from ntx.gguf.head_file import JOIN_NAME
 from ntx.gguf.tensor import TensorInfo
 
-DRAFTING_LAYERS = "nextn_predict_layers"  # they follow the model's own, and `block_count` includes them
+_Attending = Attention | LatentAttention | CompressedAttention
+_Part = Residual | MixedResidual | BalancedResidual
 
 
 @dataclass(frozen=True)
@@ -40,11 +44,12 @@ class DraftHead:
     join: Linear
     layer: Layer  # attention comes first
     ending: Norm | Mixer | None  # None: the model's
+    merge: Gathered | None = None  # of balanced streams, before that. None: the model's
 
     @classmethod
     def read(cls, t: Reader, layer: Callable[[Reader], Layer], model_ending: Ending) -> Self | None:
         width = t.sizes.width
-        join = t.maybe(MAYBE, "draft_join", "nextn.eh_proj.weight", 2 * width, width)
+        join = t.maybe(MAYBE, "draft_join", JOIN_NAME, 2 * width, width)
         if not join:
             return None
         ending: Norm | Mixer | None
@@ -54,17 +59,18 @@ class DraftHead:
             norm = t.maybe(MAYBE, "draft_norm", "nextn.shared_head_norm.weight", width)
             streams, ending = 1, Norm(norm, t.epsilon) if norm else None
         own = layer(t)
-        t.require(
-            isinstance(_first(own).block, Attention | LatentAttention),
-            "its layer for drafting does not attend",
-        )
-        return cls(t.norm("nextn.enorm"), t.norm("nextn.hnorm", streams), Linear(join), own, ending)
+        t.require(isinstance(_first(own).block, _Attending), "its layer for drafting does not attend")
+        weighing = StreamWeights.read_if_there(t, "nextn.output_hc") if _is_balanced(own) else None
+        norms = t.norm("nextn.enorm"), t.norm("nextn.hnorm", streams)
+        return cls(*norms, Linear(join), own, ending, Gathered(weighing) if weighing else None)
 
     def weights(self) -> Iterator[Weight]:
         yield from used_as(Use.VECTOR, self.embedding_norm.weight, self.hidden_norm.weight)
         yield from linear_weights(Use.MIXER, self.join)
         for part in self.layer:
             yield from part.weights()
+        if self.merge:
+            yield from self.merge.weights()
         if self.ending:
             yield from ending_weights(self.ending)
 
@@ -73,23 +79,23 @@ class DraftHead:
     ) -> tuple[list[Operation], list[Operation]]:
         """What ends each of the model's passes, to store its keys and values; and a pass of its own."""
         merging: list[Operation] = []
-        if isinstance(model_ending, Merged):  # the head has one stream
+        if isinstance(model_ending, Merged) and not _is_balanced(self.layer):  # the head has one stream
             narrow = emit.buffer(embedding.width, LASTING)
             merging, model_ending = model_ending.merge.operations(emit, narrow), model_ending.norm
             emit.stream = emit.source = emit.sink = narrow
-        whole, ending = self.hidden_norm.weight.width, self.ending or model_ending
+        whole, ending = emit.program.buffers[emit.stream].width, self._ending(model_ending)
         hidden = emit.buffer(whole, LASTING)
         track = emit.track(hidden, whole, back=1)
 
         def remember(ending: Ending) -> Compute:
             both = (Operand(hidden, whole), Operand(emit.stream, whole))
-            if isinstance(ending, Mixer):
+            if isinstance(ending, Mixer | Merged):
                 return Compute(Formula.COPY, both)
             assert isinstance(ending, Norm)
             return Compute(Formula.NORM, (*both, emit.factors(ending.weight, whole)), 1, ending.epsilon)
 
         first = _first(self.layer)
-        assert isinstance(first.block, Attention | LatentAttention)
+        assert isinstance(first.block, _Attending)
         storing = replace(first, block=replace(first.block, only_stores=True))
         following = [*merging, remember(model_ending), *self._joining(emit, embedding, track), Keep((track,))]
         following += storing.operations(emit)
@@ -103,9 +109,15 @@ class DraftHead:
             *head_operations(emit, ending, output),
         ]
 
+    def _ending(self, model_ending: Ending) -> Ending:
+        if not isinstance(model_ending, Merged):
+            return self.ending or model_ending
+        norm = self.ending if isinstance(self.ending, Norm) else model_ending.norm
+        return Merged(self.merge or model_ending.merge, norm)
+
     def _joining(self, emit: Emitter, embedding: TensorInfo, track: int) -> list[Operation]:
         emit.scope += 1
-        width, whole = embedding.width, self.hidden_norm.weight.width
+        width, whole = embedding.width, emit.program.tracks[track].width
         embedded, earlier, joined = map(emit.buffer, (width, whole, 2 * width))
 
         def normed(norm: Norm, source: int, first: int, column: int) -> Compute:
@@ -113,7 +125,7 @@ class DraftHead:
             operands = (
                 Operand(joined, width, column),
                 Operand(source, width, first),
-                factors._replace(column=first),
+                factors._replace(column=first % norm.weight.width),  # all streams may share one norm
             )
             return Compute(Formula.NORM, operands, 1, norm.epsilon)
 
@@ -131,6 +143,10 @@ class DraftHead:
         return operations
 
 
-def _first(layer: Layer) -> Residual | MixedResidual:
-    assert isinstance(layer[0], Residual | MixedResidual)
+def _is_balanced(layer: Layer) -> bool:
+    return isinstance(layer[0], BalancedResidual)
+
+
+def _first(layer: Layer) -> _Part:
+    assert isinstance(layer[0], _Part)
     return layer[0]

@@ -13,7 +13,6 @@ from gguf import GGUFValue, GGUFValueType
 from numpy.typing import NDArray
 
 from ntx import _encode
-from ntx.blocks.draft_head import DRAFTING_LAYERS
 from ntx.blocks.pooling import POOLING_KEY
 from ntx.blocks.reader import Dimensions
 from ntx.blocks.rope import ROPE_TENSORS
@@ -31,6 +30,7 @@ from ntx.errors import ModelError, UsageError
 from ntx.families.checkpoints import Assembled, Derived, Either, Filled
 from ntx.families.description import file_sizes, find_family, in_layers, match_slots
 from ntx.gguf.file import GgufFile
+from ntx.gguf.head_file import DRAFTING_LAYERS
 from ntx.gguf.metadata import StringArray, damaged
 from ntx.gguf.tensor import TensorInfo
 from ntx.gguf.tensor_types import INTEGERS, SUPPORTED_TYPES, TensorType
@@ -114,7 +114,7 @@ def _encode_pieces(
 
 
 def _open_gguf(path: Path) -> _Source:
-    gguf = GgufFile.open(path)
+    gguf = GgufFile.open(path, finds_head=False)  # llama.cpp could not read every head within its model
     family = find_family(gguf)
     dimensions = file_sizes(gguf, family.name)
     tensors = {

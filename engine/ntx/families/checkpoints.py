@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from ntx.blocks.balanced_streams import BALANCED_KEYS
 from ntx.errors import ModelError
+from ntx.gguf.head_file import DRAFTING_LAYERS
 from ntx.gguf.metadata import Metadata, damaged
 
 Settings = dict[str, object]  # GGUF's keys, without the architecture's name
@@ -161,6 +162,15 @@ DRAFTING_PLACES: dict[str, Stored] = {
     **{f"nextn.{part}.weight": f"{part}.weight" for part in ("eh_proj", "enorm", "hnorm")},
     "nextn.shared_head_norm.weight": "shared_head.norm.weight",
 }
+
+
+def with_drafting_layer(layers: int) -> Settings:
+    return {"block_count": layers + 1, DRAFTING_LAYERS: 1}
+
+
+def drafting_settings(config: Metadata) -> Settings:
+    drafts = config.whole("num_nextn_predict_layers", 0)
+    return with_drafting_layer(config.count("num_hidden_layers")) if drafts else {}
 
 
 def balanced_settings(config: Metadata) -> Settings:

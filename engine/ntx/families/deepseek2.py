@@ -9,13 +9,16 @@ from ntx.blocks.reader import MAYBE, Dimensions, Reader
 from ntx.blocks.residual import Layer, Residual, Sum
 from ntx.blocks.rope import YARN_SHARPNESS
 from ntx.families.checkpoints import (
+    DRAFTING_PLACES,
     LATENT_PLACES,
     Settings,
     biased_router_settings,
+    drafting_settings,
     layer_numbers,
     require_usual,
     rope_settings,
     shared_expert,
+    with_drafting_layer,
 )
 from ntx.families.family import Dialect, Family, Preset
 from ntx.gguf.metadata import Metadata
@@ -70,7 +73,7 @@ def settings(config: Metadata) -> Settings:
     if rope.get("mscale_all_dim"):
         require_usual(rope, mscale=rope["mscale_all_dim"])
         own[YARN_SHARPNESS] = 0.1 * rope.positive("mscale_all_dim")
-    return own
+    return own | drafting_settings(config)
 
 
 def mend_ollamas(metadata: Metadata, is_ollamas: bool) -> Settings:
@@ -85,7 +88,9 @@ def mend_ollamas(metadata: Metadata, is_ollamas: bool) -> Settings:
     }
 
 
-def _preset(sizes: Dimensions, dense: int, ffn: int, head: tuple[int, int, int]) -> Preset:
+def _preset(
+    sizes: Dimensions, dense: int, ffn: int, head: tuple[int, int, int], *, drafts: bool = True
+) -> Preset:
     keys = {
         _DENSE: dense,
         _SHARED: 1,
@@ -93,7 +98,7 @@ def _preset(sizes: Dimensions, dense: int, ffn: int, head: tuple[int, int, int])
         "expert_gating_func": 2,
         "expert_weights_norm": True,
     }
-    return Preset(sizes, keys | _head_keys(*head))
+    return Preset(sizes, keys | _head_keys(*head) | (with_drafting_layer(sizes.layers) if drafts else {}))
 
 
 FAMILY = Family(
@@ -104,11 +109,13 @@ FAMILY = Family(
     refuses_other_keys=True,
     uneven=("attention.value_length",),
     rope_split_halves=False,
+    drafts=True,
     ollama=Dialect("glm4moelite", mend=mend_ollamas),
     model_types=("deepseek_v3", "glm4_moe_lite"),
     settings=settings,
     stored={
         **LATENT_PLACES,
+        **DRAFTING_PLACES,
         "exp_probs_b.bias": "mlp.gate.e_score_correction_bias",
         **shared_expert("mlp.shared_experts"),
     },
@@ -116,8 +123,9 @@ FAMILY = Family(
         "glm-4.7-flash": _preset(
             Dimensions(47, 2048, 1536, 20, 1, 576, 154880, 64, 4), 1, 10240, (768, 192, 256)
         ),
+        # llama.cpp's converter leaves this one's head for drafting out.
         "deepseek-v3": _preset(
-            Dimensions(61, 7168, 2048, 128, 1, 576, 129280, 256, 8), 3, 18432, (1536, 128, 128)
+            Dimensions(61, 7168, 2048, 128, 1, 576, 129280, 256, 8), 3, 18432, (1536, 128, 128), drafts=False
         ),
     },
 )

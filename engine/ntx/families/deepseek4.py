@@ -32,6 +32,7 @@ from ntx.families.checkpoints import (
     layer_numbers,
     require_usual,
     rotated_part,
+    with_drafting_layer,
     without_nulls,
 )
 from ntx.families.family import Family, Preset
@@ -80,7 +81,8 @@ def _mixture(t: Reader) -> Sum:
 
 def layer(t: Reader) -> Layer:
     blocks = t.listed(_BLOCKS)
-    t.require(len(blocks) >= t.sizes.layers, f"{_BLOCKS} does not fit its layers")
+    t.require(len(blocks) > t.index, f"{_BLOCKS} does not fit its layers")
+    t.support(t.index < t.sizes.layers or not blocks[t.index], "pooled keys in its layer for drafting")
     attention = CompressedAttention.read(t, blocks[t.index], _rope(t, pools=blocks[t.index] > 0))
     return BalancedResidual.read(t, "attn", attention), BalancedResidual.read(t, "ffn", _mixture(t))
 
@@ -155,9 +157,8 @@ def _preset(
         "expert_weights_norm": True,
         "expert_weights_scale": 1.5,
     }
-    return Preset(
-        sizes, {**keys, **routing, _BLOCKS: blocks, _FIXED_LAYERS: fixed, _TURNED: 64, _POOLED_BASE: 160000.0}
-    )
+    layers = {**with_drafting_layer(sizes.layers), _BLOCKS: [*blocks, 0], _FIXED_LAYERS: fixed}
+    return Preset(sizes, {**keys, **routing, **layers, _TURNED: 64, _POOLED_BASE: 160000.0})
 
 
 _ATTENTION = {
@@ -187,6 +188,7 @@ FAMILY = Family(
     ending=lambda t: Merged(
         Gathered(StreamWeights.read(t, "output_hc", only_reads=True)), t.norm("output_norm")
     ),
+    drafts=True,
     model_types=("deepseek_v4",),
     restated=restated,
     settings=settings,

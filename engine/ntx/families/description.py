@@ -2,8 +2,9 @@
 
 from array import array
 from dataclasses import replace
+from pathlib import Path
 
-from ntx.blocks.draft_head import DRAFTING_LAYERS, DraftHead
+from ntx.blocks.draft_head import DraftHead
 from ntx.blocks.network import Network
 from ntx.blocks.operations import Rope
 from ntx.blocks.pooling import Pooling
@@ -15,6 +16,7 @@ from ntx.families.family import Family
 from ntx.families.family import known_families as known_families
 from ntx.families.ollama_files import adopt
 from ntx.gguf.file import GgufFile
+from ntx.gguf.head_file import DRAFTING_LAYERS, JOIN_NAME, is_head
 from ntx.gguf.metadata import Metadata, StringArray, damaged
 from ntx.gguf.table_file import TABLE_NAME, lacks_table, missing_table
 from ntx.gguf.tensor import TensorInfo
@@ -93,6 +95,10 @@ def find_family(gguf: GgufFile) -> Family:
         raise ModelError(
             f"{path} is a model's table of n-grams. Give the model, which finds it in its folder."
         )
+    if is_head(gguf.tensors):
+        raise ModelError(
+            f"{path} is a model's head for drafting (MTP). Give the model, which finds it in its folder."
+        )
     if gguf.tensors and lacks_table(metadata, gguf.tensors):
         raise missing_table(path)
     name = metadata.text("general.architecture")
@@ -130,8 +136,8 @@ def read_network(gguf: GgufFile) -> Network:
     for slot, tensor in tensors.items():
         if tensor.type_name not in ([INTEGERS.name] if slot.role == TOKEN_EXPERTS else SUPPORTED_TYPES):
             raise ModelError(
-                f"{gguf.paths[0]}: tensor {tensor.name} has the tensor type {tensor.type_name}, which ntx "
-                f"cannot run. Use a quantisation made of {', '.join(SUPPORTED_TYPES)}."
+                f"{_holder(gguf, slot, sizes)}: tensor {tensor.name} has the tensor type {tensor.type_name}, "
+                f"which ntx cannot run. Use a quantisation made of {', '.join(SUPPORTED_TYPES)}."
             )
     network = assemble(family, gguf.metadata, sizes, tensors.get, rope)
     return replace(network, paths=gguf.paths)
@@ -186,13 +192,13 @@ def match_slots(gguf: GgufFile, family: Family, sizes: Dimensions) -> dict[Slot,
     path, matched = gguf.paths[0], {}
 
     def find(slot: Slot) -> TensorInfo | None:
-        tensor = gguf.tensors.get(slot.name)
+        tensor, holder = gguf.tensors.get(slot.name), _holder(gguf, slot, sizes)
         if tensor is None:
             if slot.required:
-                raise damaged(path, f"tensor {slot.name} is missing")
+                raise damaged(holder, f"tensor {slot.name} is missing")
             return None
         if not slot.takes(tensor.shape):
-            raise damaged(path, f"tensor {tensor.name} has the shape {tensor.shape}, not {slot.shape}")
+            raise damaged(holder, f"tensor {tensor.name} has the shape {tensor.shape}, not {slot.shape}")
         matched[slot] = tensor
         return tensor
 
@@ -212,6 +218,12 @@ def match_slots(gguf: GgufFile, family: Family, sizes: Dimensions) -> dict[Slot,
                 "architecture as ntx runs it. Use another model."
             )
     return matched
+
+
+def _holder(gguf: GgufFile, slot: Slot, sizes: Dimensions) -> Path:
+    """The file to blame. The head for drafting may have its own."""
+    join = gguf.tensors.get(f"blk.{sizes.layers}.{JOIN_NAME}") if slot.layer == sizes.layers else None
+    return gguf.paths[join.file if join else 0]
 
 
 def in_layers(name: str, prefix: str, layers: range) -> bool:

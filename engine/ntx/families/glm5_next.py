@@ -4,7 +4,6 @@ from dataclasses import replace
 
 from ntx.blocks.balanced_streams import BALANCED_KEYS, BalancedResidual, Gathered
 from ntx.blocks.channel_delta import CHANNEL_DELTA_KEYS, ChannelDelta
-from ntx.blocks.draft_head import DRAFTING_LAYERS
 from ntx.blocks.emitter import Norm
 from ntx.blocks.entries import ENTRY_INDEXER_KEYS, Choice, EntryIndexer, Pooler, entry_shape
 from ntx.blocks.feed_forward import LIMIT_KEYS, STATED_ROUTING_KEYS, Mlp, Routed, limited_silu, stated_routing
@@ -27,6 +26,7 @@ from ntx.families.checkpoints import (
     text_part,
 )
 from ntx.families.family import Family, Preset
+from ntx.gguf.head_file import DRAFTING_LAYERS
 from ntx.gguf.metadata import Metadata
 
 _KV_HEADS, _INDEX_EPSILON = "attention.head_count_kv", "attention.layer_norm_epsilon"

@@ -6,7 +6,6 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import NDArray
 
-from ntx.blocks.draft_head import DRAFTING_LAYERS
 from ntx.families.checkpoints import (
     USUAL_PLACES,
     Derived,
@@ -22,9 +21,11 @@ from ntx.families.checkpoints import (
     require_usual,
     rotated_part,
     shared_expert,
+    with_drafting_layer,
 )
 from ntx.families.family import Dialect
 from ntx.families.ollama_files import OTHER_SENSES
+from ntx.gguf.head_file import DRAFTING_LAYERS
 from ntx.gguf.metadata import Metadata
 
 Floats = NDArray[np.float32]
@@ -65,8 +66,7 @@ def hybrid_settings(
 ) -> Settings:
     """For a preset, with a layer for drafting. `shared` is the width of its shared experts."""
     return {
-        "block_count": layers + 1,
-        DRAFTING_LAYERS: 1,
+        **with_drafting_layer(layers),
         "context_length": 262144,
         "rope.freq_base": 1e7,
         "rope.dimension_count": 64,

@@ -4,7 +4,6 @@ import re
 
 from ntx.blocks.attention import Attention
 from ntx.blocks.delta_net import SSM_KEYS
-from ntx.blocks.draft_head import DRAFTING_LAYERS
 from ntx.blocks.feed_forward import SQUARED_RELU, STATED_ROUTING_KEYS, Mlp, Routed, stated_routing
 from ntx.blocks.mamba import Mamba
 from ntx.blocks.reader import MAYBE, YES, Dimensions, Reader
@@ -20,6 +19,7 @@ from ntx.families.checkpoints import (
     reshaped,
 )
 from ntx.families.family import Family, Preset
+from ntx.gguf.head_file import DRAFTING_LAYERS
 from ntx.gguf.metadata import Metadata, damaged
 
 _KV_HEADS, _INNER = "attention.head_count_kv", "feed_forward_length"

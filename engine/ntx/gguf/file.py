@@ -6,14 +6,17 @@ import contextlib
 import os
 import re
 import stat
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from difflib import SequenceMatcher
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ntx.errors import ModelError
+from ntx.gguf.head_file import HEAD_MARK, has_head, is_head_for, settings_with_head, tensors_of_head
 from ntx.gguf.header import Header, read_header
 from ntx.gguf.metadata import Metadata, damaged
-from ntx.gguf.table_file import is_table_for, lacks_table, likeliest_first
+from ntx.gguf.table_file import is_table_for, lacks_table
 from ntx.gguf.tensor import TensorInfo
 
 if TYPE_CHECKING:
@@ -21,6 +24,8 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 PART_NAME = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})(?P<suffix>\.gguf)", re.IGNORECASE)
+
+_LAST_NORM = "output_norm.weight"
 
 Identity = tuple[int, int, int]
 
@@ -35,22 +40,50 @@ class GgufFile:
     _identities: tuple[Identity, ...]
 
     @classmethod
-    def open(cls, path: str | Path) -> GgufFile:
-        """With the file beside it that holds its table, if it needs one and there is one."""
+    def open(cls, path: str | Path, *, finds_head: bool = True) -> GgufFile:
+        """With the files beside it that hold its table and its head for drafting, if it lacks them."""
         model = cls._open_parts(path)
-        lacking = model.tensors and lacks_table(model.metadata, model.tensors)
-        for other in likeliest_first(model.paths[0]) if lacking else ():
-            with contextlib.suppress(ModelError):
-                table = cls._open_parts(other)
-                if is_table_for(model.metadata, table.metadata, table.tensors):
-                    return model._joined(table)
-        return model
+        if model.tensors and lacks_table(model.metadata, model.tensors):
+            model = model._with_table()
+        return model._with_head() if finds_head and model.tensors and not has_head(model.tensors) else model
 
-    def _joined(self, other: GgufFile) -> GgufFile:
+    def _with_table(self) -> GgufFile:
+        for table in self._neighbours():
+            if is_table_for(self.metadata, table.metadata, table.tensors):
+                return self._joined(table, self.metadata)
+        return self
+
+    def _with_head(self) -> GgufFile:
+        for head in self._neighbours(HEAD_MARK):
+            with contextlib.suppress(ModelError):
+                if is_head_for(self.metadata, head.metadata, head.tensors) and self._ends_like(head):
+                    renamed = replace(head, tensors=tensors_of_head(head.metadata, head.tensors))
+                    return self._joined(renamed, settings_with_head(self.metadata, head.metadata))
+        return self
+
+    def _ends_like(self, head: GgufFile) -> bool:
+        """A head's file mostly has a copy of the last norm, which tells models of one shape apart."""
+        own, copied = self.tensors.get(_LAST_NORM), head.tensors.get(_LAST_NORM)
+        return not (own and copied) or self.read(own, range(1)) == head.read(copied, range(1))
+
+    def _neighbours(self, mark: str = "") -> Iterator[GgufFile]:
+        """With `mark` in their names. Of several quantisations, the one named like the model comes first."""
+        model, others = self.paths[0], []
+        with contextlib.suppress(OSError):  # a folder may let its files be read, but not listed
+            others = sorted(
+                path
+                for path in model.parent.iterdir()
+                if path.suffix.lower() == ".gguf" and mark in path.name.lower() and path not in self.paths
+            )
+        for path in sorted(others, key=lambda path: -SequenceMatcher(a=path.name, b=model.name).ratio()):
+            with contextlib.suppress(ModelError):
+                yield self._open_parts(path)
+
+    def _joined(self, other: GgufFile, metadata: Metadata) -> GgufFile:
         added = {name: replace(at, file=len(self.paths) + at.file) for name, at in other.tensors.items()}
         return GgufFile(
             self.paths + other.paths,
-            self.metadata,
+            metadata,
             self.tensors | added,
             self._identities + other._identities,
         )

@@ -1,7 +1,6 @@
 """A model's table of n-gram embeddings may come as a file of its own, which then lies beside it."""
 
 from collections.abc import Container, Iterable
-from difflib import SequenceMatcher
 from pathlib import Path
 
 from ntx.errors import ModelError
@@ -16,14 +15,6 @@ def lacks_table(metadata: Metadata, tensors: Container[str]) -> bool:
 
 def is_table_for(model: Metadata, metadata: Metadata, tensors: Iterable[str]) -> bool:
     return list(tensors) == [TABLE_NAME] and _table_settings(metadata) == _table_settings(model)
-
-
-def likeliest_first(model: Path) -> list[Path]:
-    """The files beside it. Of several quantisations, the one that is named like the model comes first."""
-    others = sorted(
-        path for path in model.parent.iterdir() if path.suffix.lower() == ".gguf" and path != model
-    )
-    return sorted(others, key=lambda path: -SequenceMatcher(a=path.name, b=model.name).ratio())
 
 
 def missing_table(model: Path) -> ModelError:

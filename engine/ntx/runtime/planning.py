@@ -69,7 +69,7 @@ def plan_with_options(
         if options.draft or options.self_spec or options.lossy:
             raise UsageError(f"{network.name} writes no text. Leave out the drafting and lossy options.")
         options, workload = replace(options, lookup=False), Workload()
-    if network.draft_head and not (options.no_mtp or options.draft):
+    if network.draft_head and not (options.no_mtp or options.draft or options.self_spec):
         with contextlib.suppress(BudgetError):
             made = _arrange(network, gguf, draft, options, device, host, workload)
             if all(
@@ -182,6 +182,7 @@ def _plan_draft(
     size: int,
 ) -> Plan:
     network.require_logits()
+    network = replace(network, draft_head=None)
     if network.guesses_in_chains:
         raise UsageError(
             f"{network.name} cannot grow trees, so it is no draft model. Choose another for --draft."

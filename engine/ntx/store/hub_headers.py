@@ -6,11 +6,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO, cast
 
+from ntx.errors import ModelError
+from ntx.gguf.head_file import has_head, is_head_for
 from ntx.gguf.header import Header, read_header
 from ntx.gguf.table_file import lacks_table
 from ntx.sizes import KIB, MIB
-from ntx.store.hub import Repository
-from ntx.store.quant_names import group_by_quant, table_files
+from ntx.store.hub import HubUnreachableError, Repository
+from ntx.store.quant_names import group_by_quant, head_files, table_files
 
 if TYPE_CHECKING:
     from _typeshed import WriteableBuffer
@@ -59,10 +61,30 @@ def gguf_headers(repository: Repository, names: Sequence[str]) -> list[Header]:
 
 
 def needs_table(parts: Sequence[Header]) -> bool:
-    return lacks_table(parts[0].metadata, {tensor.name for part in parts for tensor in part.tensors})
+    return lacks_table(parts[0].metadata, _tensor_names(parts))
+
+
+def separate_head(repository: Repository, quant: str, parts: Sequence[Header]) -> dict[str, Header]:
+    """The files of a head for drafting that fits the model, if it has none inside."""
+    names = [] if has_head(_tensor_names(parts)) else head_files(repository.files, quant)
+    try:
+        head = gguf_headers(repository, names)
+        fits = head and is_head_for(parts[0].metadata, head[0].metadata, _tensor_names(head))
+    except HubUnreachableError:
+        raise
+    except ModelError:  # the model runs without one
+        return {}
+    return dict(zip(names, head, strict=True)) if fits else {}
+
+
+def _tensor_names(parts: Sequence[Header]) -> set[str]:
+    return {tensor.name for part in parts for tensor in part.tensors}
 
 
 def files_to_run(repository: Repository, quant: str) -> list[str]:
-    """The model's parts, then those of its table of n-grams if it has none inside."""
+    """The model's parts, then those of its table of n-grams and its head for drafting, if it lacks them."""
     names, table = group_by_quant(repository.files)[quant], table_files(repository.files, quant)
-    return [*names, *table] if table and needs_table(gguf_headers(repository, names)) else names
+    if not (table or head_files(repository.files, quant)):
+        return names
+    parts = gguf_headers(repository, names)
+    return [*names, *(table if needs_table(parts) else ()), *separate_head(repository, quant, parts)]

@@ -17,10 +17,11 @@ from ntx.convert.safetensors_file import read_listing
 from ntx.errors import ModelError
 from ntx.families.description import read_network
 from ntx.gguf.file import GgufFile
+from ntx.gguf.head_file import settings_with_head, tensors_of_head
 from ntx.gguf.metadata import StringArray
 from ntx.progress import note, reporting
 from ntx.store.hub import HubUnreachableError, Repository
-from ntx.store.hub_headers import gguf_headers, needs_table, open_start
+from ntx.store.hub_headers import gguf_headers, needs_table, open_start, separate_head
 from ntx.store.model_name import HubName
 from ntx.store.models import check_runs, look_up, quant_for_checkpoint, ready_made_quant, require_safetensors
 from ntx.store.quant_names import group_by_quant, table_files
@@ -82,7 +83,12 @@ def _ready_made(repository: Repository, quant: str) -> Outline:
             names, parts = [*names, *table], [*parts, *gguf_headers(repository, table)]
         # RoPE's divisors are the one tensor whose values describing a model reads. They move no weight.
         tensors = {at.name: at for part in parts for at in part.tensors if at.name != FREQUENCY_DIVISORS}
-        found = GgufFile.imagined(parts[0].metadata, tensors)
+        metadata = parts[0].metadata
+        if head := separate_head(repository, quant, parts):
+            stated, names = next(iter(head.values())).metadata, [*names, *head]
+            tensors |= tensors_of_head(stated, {at.name: at for part in head.values() for at in part.tensors})
+            metadata = settings_with_head(metadata, stated)
+        found = GgufFile.imagined(metadata, tensors)
         check_runs(found)
         # Dozens of vocabularies would take the RAM that the plans are about to count.
         for key in [key for key, value in found.metadata.items() if isinstance(value, StringArray)]:

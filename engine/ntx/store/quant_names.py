@@ -6,6 +6,7 @@ from pathlib import PurePosixPath
 
 from ntx.errors import ModelError
 from ntx.gguf.file import PART_NAME
+from ntx.gguf.head_file import HEAD_MARK
 from ntx.store.projectors import is_projector
 
 # For a name without :QUANT, best first.
@@ -17,13 +18,25 @@ _QUANT = re.compile(r"(?<![a-z0-9])((?:ud-)?(?:[it]?q\d(?:_[a-z0-9]{1,3})+|nvfp4
 
 def group_by_quant(names: Iterable[str]) -> dict[str, list[str]]:
     """The files of each model, parts in order. A model that no quantisation identifies goes by its name."""
-    return _grouped(name for name in names if not (_is_table(name) or _base(name).startswith("mtp-")))
+    return _grouped(name for name in names if not (_is_table(name) or _is_head(name)))
 
 
 def table_files(names: Iterable[str], quant: str) -> list[str]:
     """Those of the table of n-grams that goes best with a model's quantisation."""
-    tables = _grouped(filter(_is_table, names))
-    return tables.get(quant) or tables.get(preferred_quant(tables) or min(tables, default=""), [])
+    return _best_for(quant, _grouped(filter(_is_table, names)))
+
+
+def head_files(names: Iterable[str], quant: str) -> list[str]:
+    """The same of a head for drafting."""
+    return _best_for(quant, _grouped(filter(_is_head, names)))
+
+
+def _best_for(quant: str, groups: dict[str, list[str]]) -> list[str]:
+    return groups.get(quant) or groups.get(preferred_quant(groups) or min(groups, default=""), [])
+
+
+def _is_head(name: str) -> bool:
+    return _base(name).startswith(f"{HEAD_MARK}-")
 
 
 def _is_table(name: str) -> bool:
