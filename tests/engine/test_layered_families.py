@@ -9,12 +9,21 @@ import pytest
 from ntx.convert.converter import convert
 from ntx.convert.synth import blueprint_of, write_random
 from ntx.families.description import known_families
-from ntx.measure.sequence import feed
+from ntx.measure.sequence import feed, logits_from
 from ntx.runtime.passes import NO_PARENT, Row, sole_sequence
-from tests.engine.backends import load, prefill_then_decode, worst_error
+from tests.engine.backends import (
+    HALF_TOLERANCE,
+    INT8_TOLERANCE,
+    load,
+    prefill_then_decode,
+    typical_error,
+    worst_error,
+)
 from tests.engine.routing import beside_transformers
 from tests.engine.test_family_references import assert_tokens_of_llama_cpp
 from tests.support.layered_models import LAYERED_MODELS, layered_model, published_deepseek_config
+from tests.support.llama_cpp import second_half_logprobs
+from tests.support.rewritten_gguf import widened
 from tests.support.tiny_models import VOCAB_SIZE
 
 # Enough for two of the longest blocks of pooled keys.
@@ -55,7 +64,7 @@ def test_llama_cpps_files_match_transformers(name):
 @pytest.mark.full
 @pytest.mark.parametrize(
     ("name", "writer"),
-    # Its DeepSeek is MXFP4 and BF16, whose inputs each program rounds in its own way. That turns choices.
+    # The next test has its DeepSeek.
     [(name, "ntx") for name in LAYERED_MODELS]
     + [(name, "llama.cpp") for name in LAYERED_MODELS if name != "deepseek-v4"],
 )
@@ -64,6 +73,26 @@ def test_llama_cpp_chooses_the_same_tokens(llama_cpp, tmp_path, name, writer):
     assert_tokens_of_llama_cpp(
         llama_cpp, model.gguf() if writer == "ntx" else model.gguf_by_llama_cpp("f16"), tmp_path
     )
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("backend", "packed", "tolerance"), [("reference", "", HALF_TOLERANCE), ("cpu", "MXFP4", INT8_TOLERANCE)]
+)
+def test_llama_cpps_deepseek_differs_only_by_its_rounding(llama_cpp, tmp_path, backend, packed, tolerance):
+    """The file is BF16 and MXFP4. llama.cpp rounds a product's input to BF16 for one and int8 for the other.
+
+    That turns so many of a random model's routers and indexers that llama.cpp agrees with itself, on the
+    same weights as F32, at under 90% of the tokens. So it gets as F32 each type whose input we do not round.
+    """
+    path, count = layered_model("deepseek-v4").gguf_by_llama_cpp("f16"), 256
+    tokens, theirs = second_half_logprobs(
+        llama_cpp, widened(path, tmp_path / "wide.gguf", packed), tmp_path, count
+    )
+    with load(path, backend) as runner:
+        ours = np.array(list(logits_from(runner, tokens[:-1], count // 2)))
+    assert typical_error(*(each - each.mean(1, keepdims=True) for each in (ours, theirs))) < tolerance
+    assert np.mean(ours.argmax(1) == theirs.argmax(1)) > 0.9
 
 
 @pytest.mark.full

@@ -23,11 +23,11 @@ def rewritten(source, target, change):
     return target
 
 
-def widened(source, target):
-    """The very same weights as F32, with which no program rounds a product's input."""
+def widened(source, target, but=""):
+    """The same weights as F32, for which no program rounds a product's input. `but` is a type to keep."""
 
     def widen(tensor):
-        is_packed = tensor.data.dtype in (np.uint8, np.float16)
+        is_packed = tensor.data.dtype in (np.uint8, np.float16) and tensor.tensor_type.name != but
         return gguf.dequantize(tensor.data, tensor.tensor_type) if is_packed else tensor.data
 
     return rewritten(source, target, widen)
