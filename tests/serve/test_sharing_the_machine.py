@@ -12,6 +12,7 @@ import psutil
 import pytest
 
 from tests.cli.process import SMALL, assert_refused, ntx
+from tests.nvme.rig import setup_command
 from tests.serve.process import serving
 from tests.serve.rig import wait_until
 
@@ -46,7 +47,7 @@ def test_idle_model_gives_its_memory_back_and_returns(smol_gguf, tmp_path):
 
 
 def test_models_swap_by_name(smol_gguf):
-    flags = ["--port", 0, "--model-name", "eight", "--also", f"four={smol_gguf('q4_0')}"]
+    flags = ["--port", 0, "--model-name", "eight", "--also", f"four={smol_gguf('q4_0')}", "--exact"]
     with serving(smol_gguf("q8_0"), *SMALL, *flags) as (_, client):
         assert [model.id for model in client.models.list()] == ["eight", "four"]
         with pytest.raises(openai.NotFoundError, match="'eight', 'four'"):
@@ -54,14 +55,23 @@ def test_models_swap_by_name(smol_gguf):
         with ThreadPoolExecutor(4) as pool:
             answers = list(pool.map(lambda name: ask(client, name), ["four", "eight"] * 2))
     assert [answer.model for answer in answers] == ["four", "eight"] * 2
-    sureness = [answer.choices[0].logprobs.content[0].logprob for answer in answers]
-    assert abs(sureness[0] - sureness[1]) > 3 * max(
-        abs(sureness[0] - sureness[2]), abs(sureness[1] - sureness[3])
-    )
+    four, eight, *again = (answer.choices[0] for answer in answers)
+    assert again == [four, eight] and four != eight
 
 
 def test_two_models_cannot_share_a_name(smol_gguf):
     assert_refused(ntx("serve", smol_gguf("q4_0"), "--port", 0, "--also", smol_gguf("q4_0")), 2, "NAME=MODEL")
+
+
+def test_a_config_is_planned_with_the_servers_workspace(smol_gguf, tmp_path):
+    flags, config = [smol_gguf("q4_0"), *SMALL, "--ram", "1M"], tmp_path / "config.toml"
+    refusals = (
+        ntx("serve", *flags, "--port", 0),
+        ntx("plan", *flags, "--write-config", config),
+        setup_command("config", *flags, "--output", config),
+    )
+    served, *planned = (re.search(r"workspace [^,]+", refusal.stderr)[0] for refusal in refusals)
+    assert planned == [served, served]
 
 
 def test_server_starts_in_the_least_ram_that_a_written_config_accepts(smol_gguf, tmp_path):

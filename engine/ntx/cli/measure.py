@@ -330,7 +330,14 @@ def _prepare(
 
     rate = pace_link and parse_rate(pace_link) * 1e9
     sequences = ServerSettings.parallel if for_server else 1
-    setup = prepare(gguf, options, for_server=for_server, sequences=sequences, for_loading=for_loading)
+    setup = prepare(
+        gguf,
+        options,
+        for_server=for_server,
+        logit_rows=sequences,
+        sequences=sequences,
+        for_loading=for_loading,
+    )
     return setup.with_paced_link(rate) if rate else setup
 
 
