@@ -1,25 +1,27 @@
 """The NVMe driver under a real kernel: first with the IOMMU, then without. The tests run in order."""
 
 import json
+import re
 import time
 
 import pytest
 
 from ntx.drive import layout
-from ntx.sizes import MIB
-from tests.guest.install import mount_disk, mount_ntx
+from ntx.sizes import MIB, parse_size
+from tests.guest.install import folder_disk, mount_disk, mount_ntx
 from tests.guest.machine import PATIENCE_S, Drive
 from tests.guest.noiommu import noiommu_modules
 from tests.guest.results import changed_tasks
-from tests.nvme.rig import flip_bit
+from tests.nvme.rig import flip_bit, write_mixture
 from tests.support.small_gguf import write_small_gguf
 
 pytestmark = [pytest.mark.guest, pytest.mark.full]
 
 MODEL, SMALL_MODEL = "/mnt/model.gguf", "/root/small.gguf"
+MIXTURE = "/media/mixture.gguf"
 PROMPT, TOKENS = "1, 2, 3,", 2
 # Far less than the model, so that most of it is in tier C.
-HARDWARE = "--device cpu --threads 1 --ctx 64 --ram 184M"
+HARDWARE = "--device cpu --threads 1 --ctx 64 --ram 192M"
 STAND_IN = "0000:00:10.0"
 IVSHMEM = [
     *("-object", "memory-backend-ram,id=vram,size=256M,share=on"),
@@ -37,9 +39,13 @@ DRIVES = [
 
 @pytest.fixture(scope="module")
 def guest(boot_guest, ntx_disk, model_disk, tmp_path_factory):
-    guest = boot_guest(drives=DRIVES, disks=[ntx_disk, model_disk], qemu_arguments=IVSHMEM)
+    folder = tmp_path_factory.mktemp("mixture")
+    write_mixture(folder / "mixture.gguf", experts=64)
+    disks = [ntx_disk, model_disk, folder_disk(folder.with_suffix(".raw"), folder, "mixture")]
+    guest = boot_guest(drives=DRIVES, disks=disks, qemu_arguments=IVSHMEM)
     mount_ntx(guest)
     mount_disk(guest, "models", "/mnt")
+    mount_disk(guest, "mixture", "/media")
     guest.put(write_small_gguf(tmp_path_factory.mktemp("small") / "small.gguf"), SMALL_MODEL)
     guest.sh("sysctl vm.nr_hugepages=64")  # Debian turns the IOMMU on by itself
     return guest
@@ -77,10 +83,44 @@ def masters_the_bus(guest, serial):
     return bool(int(guest.sh(f"od -An -tu1 -j4 -N1 {config}")) & 4)
 
 
-def complete(guest):
-    request = json.dumps({"prompt": PROMPT, "max_tokens": TOKENS, "temperature": 0})
+def start_server(guest, command):
+    """Returns what it said as it started. serve.pid names it."""
+    guest.sh(f"rm -f serve.log; setsid env {command} > serve.log 2>&1 < /dev/null & echo $! > serve.pid")
+    wait_for(guest, "{ grep -qs ^Serving serve.log || ! test -e /proc/$(cat serve.pid); }")
+    log = guest.sh("cat serve.log")
+    assert "Serving" in log, log
+    return log
+
+
+def stop_server(guest, signal):
+    guest.sh(f"kill -{signal} $(cat serve.pid)")
+    wait_for(guest, "! test -e /proc/$(cat serve.pid)")
+
+
+def complete(guest, prompt=PROMPT, **fields):
+    request = json.dumps({"prompt": prompt, "max_tokens": TOKENS, "temperature": 0, **fields})
     reply = guest.sh("curl -sS --json @- http://127.0.0.1:8000/v1/completions", stdin=request)
-    return json.loads(reply)["choices"][0]["text"]
+    return json.loads(reply)["choices"][0]
+
+
+def ask_the_mixture(guest, source):
+    """Its answer to a prompt that needs most experts, and their bytes for each token, by path."""
+    command = (
+        f"NTX_P2P_STAND_IN={STAND_IN} NTX_STORE=$(mktemp -d) ntx serve {MIXTURE} "
+        f"--device cpu --threads 1 --ctx 64 --exact --source {source} --vram 8M"
+    )
+    refusal = guest.attempt(f"{command} --ram 1M").stderr
+    least = re.search(r"needs (\S+ \S+) of RAM", refusal)
+    assert least, refusal
+    # What a process holds is rounded to 8 MiB. So RAM keeps under a third of the experts.
+    log = start_server(guest, f"{command} --ram {parse_size(least[1]) + 9 * MIB}")
+    assert f"Source: {source}" in log
+    answer = complete(guest, list(range(5, 53)), logprobs=5)
+    metrics = guest.sh("curl -sS http://127.0.0.1:8000/metrics")
+    stop_server(guest, "TERM")
+    paths = re.findall(r'ntx_expert_bytes_per_token\{path="(\w+)"\} (\S+)', metrics)
+    print(log, paths)
+    return answer, {path: float(size) for path, size in paths}
 
 
 def check_the_hand_off(guest, from_the_file, mode):
@@ -92,18 +132,15 @@ def check_the_hand_off(guest, from_the_file, mode):
     assert "50 °C" in report["stages"][0]["detail"]  # QEMU's constant
 
     assert "Predicted before drafting: " in guest.sh(f"ntx-setup config {MODEL} {HARDWARE}")
-    guest.sh("HOME=/root setsid ntx serve > serve.log 2>&1 < /dev/null & echo $! > serve.pid")
-    wait_for(guest, "grep -q -e ^Serving -e ^ntx:.[A-Z/] serve.log")
-    log = guest.sh("cat serve.log")
+    log = start_server(guest, "HOME=/root ntx serve")
     assert "Source: vfio (drive FIRST" in log
     assert mode in log
     assert "MiB on the drive" in log
-    assert complete(guest) == from_the_file["text"]
+    assert complete(guest)["text"] == from_the_file["text"]
     assert_fails(guest, "ntx-setup list-models FIRST", "in use by another program")
 
     assert masters_the_bus(guest, "FIRST")
-    guest.sh("kill -9 $(cat serve.pid)")
-    wait_for(guest, "! test -e /proc/$(cat serve.pid)")
+    stop_server(guest, "KILL")
     assert not masters_the_bus(guest, "FIRST")
 
 
@@ -162,6 +199,16 @@ def test_with_the_iommu_the_drives_write_another_devices_bar(guest, from_the_fil
     assert "DMA Write" not in guest.sh("dmesg")
 
 
+def test_experts_that_ram_would_not_keep_go_straight_to_the_bar(guest):
+    expected, through_ram = ask_the_mixture(guest, "direct")
+    guest.sh(f"ntx-setup load-model {MIXTURE} FIRST SECOND")
+    answer, moved = ask_the_mixture(guest, "p2p")
+    guest.sh("ntx-setup remove-model mixture")
+    assert answer == expected
+    assert moved["drive"] > 0.5 * through_ram["link"] and moved["link"] < 0.8 * through_ram["link"]
+    assert "DMA Write" not in guest.sh("dmesg")
+
+
 def test_a_corrupted_block_gives_no_token(guest):
     place = layout.MODELS_OFFSET + 20_000
     flip_bit(guest.drive_file("FIRST"), place)
@@ -195,7 +242,7 @@ def test_provisioning_ends_with_a_service_that_reads_the_drives(guest, from_the_
         "ntx_vfio_drives": ["FIRST", "SECOND"],
         "ntx_hugepages_amount": "keep",
         "ntx_iommu_mode": "keep",
-        "ntx_plan_options": {"device": "cpu", "threads": 1, "ctx": 64, "ram": "184M", "source": "vfio"},
+        "ntx_plan_options": {"device": "cpu", "threads": 1, "ctx": 64, "ram": "192M", "source": "vfio"},
     }
     guest.sh("ntx-setup remove-model model; rm /etc/ntx/config.toml* /var/cache/ntx/verified.json")
     run = guest.playbook("provision.yml", **settings)
@@ -204,7 +251,7 @@ def test_provisioning_ends_with_a_service_that_reads_the_drives(guest, from_the_
     assert "Live: ntx.service answering" in run.stdout
     assert "Source: vfio (drive FIRST" in guest.sh("journalctl -u ntx")
     assert guest.sh("ps -o user= $(systemctl show -P MainPID ntx)") == "ntx"
-    assert complete(guest) == from_the_file["text"]
+    assert complete(guest)["text"] == from_the_file["text"]
     assert changed_tasks(guest.playbook("provision.yml", **settings)) == 0
     guest.sh("ntx-setup revert --yes")
     assert not guest.host.file("/var/cache/ntx/verified.json").exists

@@ -7,9 +7,13 @@ from datetime import timedelta
 
 import numpy as np
 
+from ntx.blocks.reader import Dimensions
+from ntx.convert.synth import blueprint_of, write_random
 from ntx.drive import bound, native
 from ntx.drive.volume import Volume
 from ntx.drive.writer import write_model
+from ntx.families.description import known_families
+from ntx.families.family import Preset
 from ntx.gguf.file import GgufFile
 from ntx.sizes import MIB
 from tests.cli.process import PATIENCE, environment
@@ -31,6 +35,13 @@ def random_file(path, size=8 * MIB, seed=0):
     content = np.random.default_rng(seed).bytes(size)
     path.write_bytes(content)
     return content
+
+
+def write_mixture(path, experts):
+    """Two layers, with experts of 0.4 MiB."""
+    preset = Preset(Dimensions(2, 256, 512, 4, 2, 64, 512, experts, 4))
+    write_random(blueprint_of("tiny", known_families()["qwen3moe"], preset), path, "Q8_0")
+    return path
 
 
 def start(path, timeout=PATIENT, **design):

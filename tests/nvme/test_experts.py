@@ -3,18 +3,14 @@
 import numpy as np
 import pytest
 
-from ntx.blocks.reader import Dimensions
-from ntx.convert.synth import blueprint_of, write_random
 from ntx.drive import layout, peers
 from ntx.errors import EngineError
-from ntx.families.description import known_families
-from ntx.families.family import Preset
 from ntx.gguf.file import GgufFile
 from ntx.measure.sequence import feed
 from ntx.sizes import MIB
 from tests.engine.backends import load, prefill_then_decode
 from tests.engine.test_mixtures import caches
-from tests.nvme.rig import flip_bit, put
+from tests.nvme.rig import flip_bit, put, write_mixture
 
 TOKENS = list(range(5, 35))
 LANDING = caches(2, 3, predicted=1, landing_bytes=2 * MIB)
@@ -23,9 +19,7 @@ LANDING = caches(2, 3, predicted=1, landing_bytes=2 * MIB)
 @pytest.fixture
 def mixture(tmp_path, bar, monkeypatch):
     monkeypatch.setenv(peers.STAND_IN_VARIABLE, str(bar))
-    preset = Preset(Dimensions(2, 256, 512, 4, 2, 64, 512, 12, 4))
-    write_random(blueprint_of("tiny", known_families()["qwen3moe"], preset), tmp_path / "model.gguf", "Q8_0")
-    return tmp_path / "model.gguf"
+    return write_mixture(tmp_path / "model.gguf", experts=12)
 
 
 def run(path, source):
