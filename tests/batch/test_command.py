@@ -72,7 +72,7 @@ def test_bad_lines_are_reported_and_can_be_mended(model, files):
         line("response", "/v1/responses", input="Hello", max_output_tokens=2),
     ]
     requests.write_text("".join(lines))
-    done = ntx("batch", model, requests, output, *SMALL)
+    done = ntx("batch", model, requests, output, *SMALL, "--exact")
     assert done.returncode == 0 and done.stdout.startswith("3 answered, 3 failed"), done.stderr
     assert "Energy" in done.stdout
     assert sorted(text[:6] for text in done.stderr.splitlines() if text.startswith("Line")) == [
@@ -82,7 +82,8 @@ def test_bad_lines_are_reported_and_can_be_mended(model, files):
     ]
     results = {result["custom_id"]: result for result in results_in(output)}
     chat = ChatCompletion.model_validate(results["chat"]["response"]["body"])
-    assert chat.choices[0].message.content == run_json(model, "-p", "Hello", "-n", 6, "--temp", 0)["text"]
+    alone = run_json(model, "-p", "Hello", "-n", 6, "--temp", 0, "--exact")
+    assert chat.choices[0].message.content == alone["text"]
     assert len(Completion.model_validate(results["two"]["response"]["body"]).choices) == 2
     assert results["long"]["response"]["body"]["error"]["code"] == "context_length_exceeded"
     assert results["embedding"]["error"]["message"].startswith("Line 4")

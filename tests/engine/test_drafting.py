@@ -150,6 +150,7 @@ def test_run_gives_the_same_text_with_every_drafter(smol_gguf, tmp_path):
         "--seed",
         3,
         "--json",
+        "--exact",
         "--vram",
         "200M",
     ]

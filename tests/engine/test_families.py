@@ -12,6 +12,7 @@ from tests.engine.conversation import Conversation
 from tests.engine.routing import beside_transformers
 from tests.engine.test_mixtures import CACHES
 from tests.support.mixed_layer_models import MIXED_LAYER_FAMILIES, mixed_layer_model
+from tests.support.synthetic import write_without_choices
 from tests.support.tiny_models import VOCAB_SIZE
 
 TOKENS = np.random.default_rng(0).integers(0, VOCAB_SIZE, 100).tolist()
@@ -45,8 +46,8 @@ def test_tiers_change_no_bit(family, path, backend):
     assert np.isfinite(expected).all()
 
 
-@pytest.mark.parametrize("backend", ["cpu", GPU])
-def test_batched_resumed_and_drafted_answers_are_those_of_plain_passes(family, path, backend):
+def conversation_errors(family, path, backend):
+    """Without `exact`, which test_exact.py has, so that guesses grow as trees."""
     with contextlib.ExitStack() as stack:
         runner, draft, plain = (
             stack.enter_context(load(path, backend, ctx=512, rows=48, **options))
@@ -58,9 +59,18 @@ def test_batched_resumed_and_drafted_answers_are_those_of_plain_passes(family, p
         assert [each.cached_tokens for each in talk.generations] == [0, 0, 161, 51, *again]
         assert any(0 < each.accepted_tokens < each.drafted_tokens for each in talk.generations)
         assert talk.passes < 6 * 12 / 2 or runner.guess_limits.in_chains
-        errors = np.concatenate([talk.errors(generation, plain) for generation in talk.generations])
-    # A router's near-tie may turn at a few positions.
-    assert np.quantile(errors, 0.9) < 0.01
+        return np.concatenate([talk.errors(generation, plain) for generation in talk.generations])
+
+
+@pytest.mark.parametrize("backend", ["cpu", GPU])
+def test_batches_reuse_and_trees_change_only_the_rounding(family, tmp_path, backend):
+    path = write_without_choices(tmp_path / "model.gguf", family.name)
+    assert conversation_errors(family, path, backend).max() < 0.01
+
+
+def test_they_change_no_route_and_no_bit_on_the_reference_kernels(tiny_gguf):
+    family = known_families()["qwen3moe"]
+    assert not conversation_errors(family, tiny_gguf(family.name, "F16"), "reference").any()
 
 
 @pytest.mark.parametrize("backend", DEVICES)

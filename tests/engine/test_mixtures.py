@@ -38,6 +38,7 @@ from tests.engine.backends import (
 from tests.engine.routing import beside_transformers
 from tests.engine.test_tiers import truncate
 from tests.support.hybrid_models import hybrid_model
+from tests.support.synthetic import write_without_choices
 from tests.support.tiny_models import VOCAB_SIZE
 
 TOKENS = np.random.default_rng(0).integers(0, VOCAB_SIZE, 70).tolist()
@@ -97,18 +98,23 @@ def test_kernels_match_transformers(tiny_model, family, quant, backend):
 
 
 @pytest.mark.parametrize("backend", ["cpu", GPU])
-def test_window_counts_a_trees_ancestors_not_its_slots(tiny_model, backend):
-    model, trunk, branch = tiny_model("gpt-oss"), TOKENS[:60], TOKENS[60:66]
+def test_window_counts_a_trees_ancestors_not_its_slots(tmp_path, backend):
+    path, trunk, branch = (
+        write_without_choices(tmp_path / "model.gguf", "gpt-oss"),
+        TOKENS[:60],
+        TOKENS[60:66],
+    )
     rows = [Row(branch[0], 0, 60, 60, NO_PARENT, True)]
     for depth, token in enumerate(branch[1:], 1):
         parent = len(rows) - 1
         for sibling in (1, 2, 3, token):
             rows.append(Row(sibling, 0, 60 + depth, 60 + len(rows), parent, True))
-    with load(model.gguf(), backend) as runner:
+    with load(path, backend) as runner:
+        expected = np.array(list(logits_from(runner, trunk + branch, 60)))
         feed(runner, trunk)
         runner.forward(rows, [list(range(runner.kv_pages))])
         logits = np.array([runner.logits(4 * depth) for depth in range(6)])
-    assert typical_error(logits, model.logits(trunk + branch)[60:]) < 0.004
+    assert worst_error(logits, expected) < HALF_TOLERANCE
 
 
 @pytest.mark.parametrize("cache", CACHES)

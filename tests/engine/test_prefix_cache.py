@@ -121,21 +121,19 @@ DAMAGE = {
 
 @pytest.mark.parametrize("name", KINDS)
 def test_any_damaged_file_is_a_miss_and_is_replaced(model, tmp_path, name):
-    process(model(name), tmp_path / "sound", FIRST)
+    run = functools.partial(process, model(name), exact=True)
+    run(tmp_path / "sound", FIRST)
     names = sorted(path.name for path in (tmp_path / "sound").iterdir())
-    _, right = process(model(name), None, FIRST, SECOND)
+    _, right = run(None, FIRST, SECOND)
     reused = set()
     for number, (kind, damage) in enumerate(DAMAGE.items()):
         folder = shutil.copytree(tmp_path / "sound", tmp_path / kind)
         at = number * len(names) // len(DAMAGE)
         damage(folder / names[at], folder / names[at - 1])
-        cached, answer = process(model(name), folder, SECOND)
+        cached, answer = run(folder, SECOND)
         reused.add(cached)
-        assert [token for token, _ in answer] == [token for token, _ in right]
-        assert [each.chosen for _, each in answer] == pytest.approx(
-            [each.chosen for _, each in right], abs=0.01
-        )
-        assert process(model(name), folder, SECOND)[0] == 128
+        assert answer == right
+        assert run(folder, SECOND) == (128, right)
     assert min(reused) < 128
 
 

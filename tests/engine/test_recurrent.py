@@ -46,16 +46,16 @@ def path(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def plain(path):
-    with load(path, "cpu", ctx=5000, rows=256) as runner:
+    with load(path, "cpu", ctx=5000, rows=256, exact=True) as runner:
         yield runner
 
 
 class Chats:
-    """Checks each token's probability against that of a lone prefill."""
+    """Checks each token's probability against that of a lone prefill. With `exact` they are equal."""
 
     def __init__(self, runner, plain, parallel=1, speculation=None):
         self.scheduler, self._plain = Scheduler(runner, Vocabulary(), parallel, speculation), plain
-        self._updates = []
+        self._updates, self._rounding = [], 0 if runner.plan.limits.exact else 0.01
 
     def add(self, prompt, count=6):
         settings = AnswerSettings(
@@ -74,9 +74,8 @@ class Chats:
             updates = [update for update in self._updates if update.generation is generation]
             rows = logits_from(self._plain, generation.tokens[:-1], len(generation.tokens) - len(updates) - 1)
             for update, logits in zip(updates, rows, strict=True):
-                assert update.logprobs.chosen == pytest.approx(
-                    logprobs_of(logits, update.token, 0).chosen, abs=0.01
-                )
+                alone = logprobs_of(logits, update.token, 0).chosen
+                assert abs(update.logprobs.chosen - alone) <= self._rounding
         self._updates.clear()
 
     def ask(self, prompt, count=6):
@@ -120,8 +119,11 @@ def test_going_back_is_refused_and_harms_nothing(path):
 
 
 @pytest.mark.parametrize("backend", ["cpu", GPU])
-def test_agents_turn_computes_its_new_tokens_and_few_others(path, plain, backend):
-    with load(path, backend, ctx=2048, rows=128) as runner:
+def test_agents_turn_computes_its_new_tokens_and_few_others(path, backend):
+    with (
+        load(path, backend, ctx=2048, rows=128, exact=True) as runner,
+        load(path, backend, ctx=2048, rows=256, exact=True) as plain,
+    ):
         chats, prompt = Chats(runner, plain), text(500)
         last = chats.ask(prompt, 20)
         for turn in range(8):
@@ -134,13 +136,13 @@ def test_agents_turn_computes_its_new_tokens_and_few_others(path, plain, backend
 
 
 def test_forks_and_long_prompts_leave_checkpoints(path, plain):
-    with load(path, "cpu", ctx=5000, rows=256) as runner:
+    with load(path, "cpu", ctx=5000, rows=256, exact=True) as runner:
         chats, system = Chats(runner, plain), text(4300)
         assert [chats.ask(system + text(100), 2).cached_tokens for _ in range(3)] == [0, 4096, 4288]
 
 
 def test_answers_to_one_prompt_read_it_once(path, plain):
-    with load(path, "cpu", ctx=1024, rows=64, sequences=3) as runner:
+    with load(path, "cpu", ctx=1024, rows=64, sequences=3, exact=True) as runner:
         chats, prompt = Chats(runner, plain, 3), text(300)
         asked = [chats.add(prompt) for _ in range(3)]
         chats.finish()
@@ -148,7 +150,7 @@ def test_answers_to_one_prompt_read_it_once(path, plain):
 
 
 def test_answer_that_is_paused_goes_on(path, plain):
-    with load(path, "cpu", ctx=160, sequences=2) as runner:
+    with load(path, "cpu", ctx=160, sequences=2, exact=True) as runner:
         chats = Chats(runner, plain, 2)
         asked, paused = [chats.add(text(20), 100) for _ in range(2)], False
         while chats.scheduler.busy:
@@ -159,10 +161,10 @@ def test_answer_that_is_paused_goes_on(path, plain):
         assert [len(each.tokens) for each in asked] == [120, 120]
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_no_mix_of_chats_cancellations_and_failures_gives_a_wrong_answer(path, plain, seed):
+@pytest.mark.parametrize(("seed", "exact"), [(0, True), (1, True), (2, False)])  # trees grow only without it
+def test_no_mix_of_chats_cancellations_and_failures_gives_a_wrong_answer(path, plain, seed, exact):
     dice, asked, failures = random.Random(seed), [], 0
-    with load(path, "cpu", ctx=640, rows=40, sequences=3) as runner:
+    with load(path, "cpu", ctx=640, rows=40, sequences=3, exact=exact) as runner:
         chats, forward = Chats(runner, plain, 3, Speculation([LookupDrafter()], FixedSize(4))), runner.forward
 
         def failing(*arguments):

@@ -108,7 +108,7 @@ def test_a_wrong_request_is_refused_before_any_pass(model, steering, use, words)
 
 def test_a_batch_keeps_its_order_and_shares_passes(load, steering):
     prompts = [*PROMPTS, [{"role": "user", "content": "Hi"}], [1, 9]]
-    with load(parallel=3) as model:
+    with load(parallel=3, exact=True) as model:
         alone = [model.batch([prompt], **GREEDY)[0].tokens for prompt in prompts]
         assert len(set(map(tuple, alone))) == len(prompts)
         assert [answer.tokens for answer in model.batch(iter(prompts), **GREEDY)] == alone
@@ -116,14 +116,14 @@ def test_a_batch_keeps_its_order_and_shares_passes(load, steering):
     assert max(steering.passes) == 3
 
 
-def test_threads_get_their_own_answers(model):
+def test_threads_get_their_own_answers(load):
     def ask(index):
         prompt = PROMPTS[index % len(PROMPTS)]
         if index % 2:
             return [chunk.token for chunk in model.chat(prompt, stream=True, **GREEDY)]
         return model.generate(prompt, **GREEDY).tokens
 
-    with ThreadPoolExecutor(8) as pool:
+    with load(kv_tokens=4096, exact=True) as model, ThreadPoolExecutor(8) as pool:
         assert list(pool.map(ask, range(40))) == list(map(ask, range(10))) * 4
 
 

@@ -31,7 +31,7 @@ SCHEMA = Place.model_json_schema()
 
 @pytest.fixture(scope="module")
 def client(smol_gguf):
-    flags = ["--device", "cpu", "--ctx", 1024, "--port", 0, "--model-name", "smol", "--lookup"]
+    flags = ["--device", "cpu", "--ctx", 1024, "--port", 0, "--model-name", "smol", "--lookup", "--exact"]
     with serving(smol_gguf("q8_0"), *flags) as (_, client):
         yield client
 
@@ -68,11 +68,9 @@ def test_openai_chat(client):
 
 def test_openai_responses(client):
     ask = {"model": "smol", "temperature": 0, "max_output_tokens": 40}
-    # After "Paris." the end token is in a near-tie, which falls with the size of the draft trees.
-    brief = ask | {"max_output_tokens": 7}
-    whole = client.responses.create(input=FRANCE[0]["content"], **brief)
+    whole = client.responses.create(input=FRANCE[0]["content"], **ask)
     assert "Paris" in whole.output_text
-    events = list(client.responses.create(input=FRANCE, stream=True, **brief))
+    events = list(client.responses.create(input=FRANCE, stream=True, **ask))
     assert "".join(at.delta for at in events if at.type == "response.output_text.delta") == whole.output_text
     assert [event.sequence_number for event in events] == list(range(len(events)))
     assert events[-1].response.usage.input_tokens_details.cached_tokens > 0

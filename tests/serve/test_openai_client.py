@@ -21,7 +21,8 @@ FRANCE = [{"role": "user", "content": "What is the capital of France?"}]
 
 @pytest.fixture(scope="module")
 def client(smol_gguf):
-    with serving(smol_gguf("q8_0"), *SMALL, "--port", "0", "--model-name", "owner/smol") as (_, client):
+    flags = ["--port", "0", "--model-name", "owner/smol", "--exact"]
+    with serving(smol_gguf("q8_0"), *SMALL, *flags) as (_, client):
         yield client
 
 
@@ -40,12 +41,11 @@ def test_models(client):
 
 
 def test_chat_streamed_and_not(client):
-    # Whether the answer ends after its first sentence is a near-tie, which a cached prompt can turn.
-    whole = chat(client, max_completion_tokens=7)
+    whole = chat(client)
     assert "Paris" in whole.choices[0].message.content
     assert whole.usage.total_tokens == whole.usage.prompt_tokens + whole.usage.completion_tokens
 
-    *chunks, last = chat(client, max_completion_tokens=7, stream=True, stream_options={"include_usage": True})
+    *chunks, last = chat(client, stream=True, stream_options={"include_usage": True})
     assert chunks[0].choices[0].delta.role == "assistant"
     assert (
         "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == whole.choices[0].message.content
@@ -103,15 +103,16 @@ def test_a_second_turn_reuses_the_first(client):
     assert second.usage.prompt_tokens_details.cached_tokens == first.usage.total_tokens - 1
 
 
-def test_concurrent_requests_give_the_text_they_give_alone(client):
+def test_concurrent_requests_give_the_answers_they_give_alone(client):
     def continue_counting(start):
-        return complete(client, ", ".join(map(str, range(start, start + 6))), max_tokens=8).choices[0].text
+        prompt = ", ".join(map(str, range(start, start + 6)))
+        return complete(client, prompt, max_tokens=8, logprobs=2).choices[0]
 
     starts = [1, 11, 21, 31]
     with ThreadPoolExecutor(len(starts)) as pool:
         together = list(pool.map(continue_counting, starts))
     assert together == [continue_counting(start) for start in starts]
-    assert together[2] == ", 27, 28"
+    assert together[2].text == ", 27, 28"
 
 
 def test_a_seed_repeats_and_choices_differ(client):
@@ -134,7 +135,7 @@ def test_logit_bias_moves_the_choice_and_not_the_logprobs(client, prompts):
     assert (plain.token, plain.logprob, bytes(plain.bytes)) == (best.token, best.logprob, b"The")
     assert 0.5 < sum(math.exp(entry.logprob) for entry in plain.top_logprobs) <= 1
     biased = first_token(logit_bias={str(prompts.tokenizer.encode("The")[0]): -100})
-    assert (biased.token, biased.logprob) == (second.token, pytest.approx(second.logprob, abs=0.1))
+    assert (biased.token, biased.logprob) == (second.token, second.logprob)
 
 
 def test_errors_arrive_as_the_clients_exceptions(client):
