@@ -47,6 +47,7 @@ add_library(
   graph/pass_builder.cpp
   graph/program.cpp
   graph/residual_meter.cpp
+  graph/row_chain.cpp
   graph/sampler.cpp
   graph/schedule.cpp
   graph/shared_attention.cpp

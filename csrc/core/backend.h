@@ -87,6 +87,7 @@ struct Input {
   int total_outputs = 0;
   bool clamped = false;  // see kGateLimit
   ByHead by_head = {};   // if set, `width` is a head's
+  bool silu = false;     // silu(values), without an `up`
 };
 
 // Some rows of one matrix, times the input.
@@ -184,6 +185,9 @@ class Executor {
   // A pass fails if the device has to wait longer than this for the CPU.
   virtual void set_patience(std::chrono::milliseconds /*patience*/) {}
 
+  // Before a pass: as much of the device's memory as Device::pass_scratch_bytes asks for its rows.
+  virtual void set_pass_scratch(std::span<uint8_t> /*memory*/) {}
+
   // Calls `operations` and waits for them. With `repeatable`, they depend on nothing but the kind and shape
   // of the pass, and the executor may replay a recording instead. `meanwhile` is called once they are queued.
   // What it queues is never recorded, and is waited for too. A pass without rows may only be queued.
@@ -192,7 +196,8 @@ class Executor {
 
   // `rows` are among Pass::embeddings.
   virtual void embed(RowRange rows, WeightType type, int width, float scale, float* out) = 0;
-  virtual void compute_rows(const RowWork& work) = 0;
+  // In order. They are a chain: see RowChain.
+  virtual void compute_rows(std::span<const RowWork> chain) = 0;
   virtual void set_input(const Input& input) = 0;
   virtual void multiply(std::span<const Product> products) = 0;
   virtual void send_input(const Mailbox& mailbox) = 0;
@@ -259,6 +264,8 @@ class Device {
 
   // What an executor allocates on the device. Throws if the device cannot run such a model.
   virtual size_t scratch_bytes(const Demands& demands) const = 0;
+  // What it is given besides, for passes of up to so many rows. Nothing there outlasts an operation.
+  virtual size_t pass_scratch_bytes(const Demands& /*demands*/, int /*rows*/) const { return 0; }
   virtual std::unique_ptr<Executor> create_executor(const Demands& demands) = 0;
 
   struct Capacity {

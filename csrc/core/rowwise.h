@@ -31,7 +31,6 @@ struct Slice {
 // ntx/blocks/operations.py says what each one does with which operands.
 enum class Formula {
   kCopy,
-  kSilu,
   kNorm,
   kSigmoidGate,
   kNormAndSiluGate,
@@ -95,7 +94,6 @@ struct RowWork {
     };
     switch (formula) {
       case Formula::kCopy:
-      case Formula::kSilu:
       case Formula::kSigmoidGate:
       case Formula::kPlainNorm:
       case Formula::kSquaredRelu:
@@ -169,8 +167,6 @@ struct RowWork {
     switch (formula) {
       case Formula::kCopy:
         return team.each(count, [&](int i) { out[i] = x[i]; });
-      case Formula::kSilu:
-        return team.each(count, [&](int i) { out[i] = silu(x[i]); });
       case Formula::kSigmoidGate:
         return team.each(count, [&](int i) { out[i] *= sigmoid(x[i]); });
       case Formula::kNorm: {

@@ -36,11 +36,15 @@ void CpuExecutor::embed(RowRange rows, WeightType type, int width, float scale, 
   });
 }
 
-void CpuExecutor::compute_rows(const RowWork& unbound) {
-  const RowWork work = unbound.in_pass(pass_->rotations.data(), demands_.rotations, pass_->tokens.data());
-  pool_.for_each(pass_->input_rows(work.logit_rows_only) * work.parts, [&](int task, int) {
+void CpuExecutor::compute_rows(std::span<const RowWork> chain) {
+  const int parts = std::ranges::max(chain, {}, &RowWork::parts).parts;
+  pool_.for_each(pass_->input_rows(chain[0].logit_rows_only) * parts, [&](int task, int) {
     LoneThread team;
-    work.run(team, task / work.parts, task % work.parts);
+    for (const RowWork& work : chain) {
+      if (task % parts >= work.parts) continue;
+      work.in_pass(pass_->rotations.data(), demands_.rotations, pass_->tokens.data())
+          .run(team, task / parts, task % parts);
+    }
   });
 }
 

@@ -13,7 +13,7 @@ class CpuExecutor final : public Executor {
   void run(const Pass& pass, bool repeatable, const std::function<void()>& operations,
            const std::function<void()>& meanwhile) override;
   void embed(RowRange rows, WeightType type, int width, float scale, float* out) override;
-  void compute_rows(const RowWork& work) override;
+  void compute_rows(std::span<const RowWork> chain) override;
   void select_blocks(const Indexing& indexing) override;
   void pool_blocks(const Pooling& pooling) override;
   void choose_entries(const Choosing& choosing) override;

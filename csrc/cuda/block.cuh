@@ -74,7 +74,7 @@ __device__ __forceinline__ float load_inputs(const InputView& input, int row, in
       factor = 1 + (fabsf(factor) > kGateLimit ? copysignf(kGateLimit, factor) : factor);
       slope *= kGateSlope;
     }
-    if (input.up) value = __fdividef(value, 1 + power_of_two(fminf(value * slope, 120.0f)));
+    if (input.up || input.silu) value = __fdividef(value, 1 + power_of_two(fminf(value * slope, 120.0f)));
     return value * factor;
   };
   NTX_UNROLL for (int i = 0; i < Count / 4; ++i) {

@@ -90,6 +90,9 @@ class CudaDevice final : public Device {
   size_t scratch_bytes(const Demands& demands) const override {
     return CudaExecutor::scratch_bytes(card_, demands);
   }
+  size_t pass_scratch_bytes(const Demands& demands, int rows) const override {
+    return gemm_fragment_bytes(rows, demands.widest_input);
+  }
   std::unique_ptr<Executor> create_executor(const Demands& demands) override {
     Card card = card_;
     card.prefers_bytes = prefers_bytes(properties_.name);

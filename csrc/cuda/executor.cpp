@@ -39,13 +39,12 @@ size_t description_bytes(const Demands& demands) {
 }  // namespace
 
 struct CudaExecutor::Offsets {
-  size_t end = 0, description, image, fragments, scales, parts, counters, index_scores;
+  size_t end = 0, description, image, scales, parts, counters, index_scores;
 
   Offsets(const Card& card, const Demands& demands) {
     const auto take = [&](size_t bytes) { return std::exchange(end, end + round_up(bytes, 256)); };
     description = take(description_bytes(demands));
     image = take(greater(gemv_image_bytes(demands.widest_input), few_rows_image_bytes(demands.widest_input)));
-    fragments = take(gemm_fragment_bytes(demands.max_rows, demands.widest_input));
     scales = take(scale_count(demands) * sizeof(float));
     parts =
         take(std::max({gemm_parts_bytes(card.multiprocessors), attention_parts_bytes(card.multiprocessors),
@@ -95,13 +94,16 @@ CudaExecutor::CudaExecutor(Device& device, const Card& card, const Demands& dema
   uint8_t* base = scratch_.data();
   device_description_ = base + offsets.description;
   image_ = base + offsets.image;
-  gemm_input_ = {base + offsets.fragments, reinterpret_cast<float*>(base + offsets.scales)};
+  gemm_input_ = {nullptr, reinterpret_cast<float*>(base + offsets.scales)};
   split_ = {reinterpret_cast<float*>(base + offsets.parts),
             reinterpret_cast<unsigned*>(base + offsets.counters)};
   index_scores_ = reinterpret_cast<float*>(base + offsets.index_scores);
-  const size_t fragment_bytes = gemm_fragment_bytes(demands.max_rows, demands.widest_input);
   experts_.emplace(stream_, card_, pass_, patience_, demands.exact,
-                   CudaExperts::Scratch{image_, gemm_input_, fragment_bytes, scale_count(demands)});
+                   CudaExperts::Scratch{image_, gemm_input_, fragment_bytes_, scale_count(demands)});
+}
+
+void CudaExecutor::set_pass_scratch(std::span<uint8_t> memory) {
+  gemm_input_.fragments = memory.data(), fragment_bytes_ = memory.size();
 }
 
 void CudaExecutor::upload(const Pass& pass) {
@@ -203,11 +205,12 @@ void CudaExecutor::embed(RowRange rows, WeightType type, int width, float scale,
   launch_embed(stream_, part, type, width, scale, out);
 }
 
-void CudaExecutor::compute_rows(const RowWork& work) {
-  const int rows = work.logit_rows_only ? logit_count_ : pass_.row_count;
-  if (rows > 0)
-    launch_rowwise(stream_, rows, work.in_pass(pass_.rotations, pass_.row_rotations, pass_.tokens),
-                   demands_.exact);
+void CudaExecutor::compute_rows(std::span<const RowWork> chain) {
+  std::vector<RowWork> bound;
+  for (const RowWork& work : chain)
+    bound.push_back(work.in_pass(pass_.rotations, pass_.row_rotations, pass_.tokens));
+  const int rows = chain[0].logit_rows_only ? logit_count_ : pass_.row_count;
+  if (rows > 0) launch_rowwise(stream_, rows, bound, demands_.exact);
 }
 
 void CudaExecutor::select_blocks(const Indexing& indexing) {
@@ -240,7 +243,8 @@ void CudaExecutor::set_input(const Input& input) {
             input.logit_rows_only ? logit_count_ : pass_.row_count,
             input.width,
             input.norm_epsilon,
-            input.clamped};
+            input.clamped,
+            input.silu};
   total_outputs_ = input.total_outputs;
   by_head_ = input.by_head;
   image_ready_ = false;
@@ -262,7 +266,8 @@ void CudaExecutor::multiply(std::span<const Product> products) {
   if (!for_integers.empty() && demands_.exact) {
     multiply_exactly(for_integers);
   } else if (!for_integers.empty() && input_.rows == 1 && gemv_fits(input_.width)) {
-    if (input_.up && !std::exchange(image_ready_, true)) launch_gate_for_gemv(stream_, input_, image_);
+    if (gemv_wants_image(input_) && !std::exchange(image_ready_, true))
+      launch_gate_for_gemv(stream_, input_, image_);
     launch_gemv(stream_, card_, input_, image_, for_integers);
   } else if (!for_integers.empty()) {
     if (!std::exchange(image_ready_, true)) launch_image_for_few_rows(stream_, input_, image_);

@@ -18,10 +18,11 @@ class CudaExecutor final : public Executor {
   void set_patience(std::chrono::milliseconds patience) override {
     patience_.nanoseconds = std::chrono::nanoseconds(patience).count();
   }
+  void set_pass_scratch(std::span<uint8_t> memory) override;
   void run(const Pass& pass, bool repeatable, const std::function<void()>& operations,
            const std::function<void()>& meanwhile) override;
   void embed(RowRange rows, WeightType type, int width, float scale, float* out) override;
-  void compute_rows(const RowWork& work) override;
+  void compute_rows(std::span<const RowWork> chain) override;
   void select_blocks(const Indexing& indexing) override;
   void pool_blocks(const Pooling& pooling) override;
   void choose_entries(const Choosing& choosing) override;
@@ -75,6 +76,7 @@ class CudaExecutor final : public Executor {
   bool is_replaying_ = false;
   uint8_t *device_description_, *image_;
   GemmInput gemm_input_;
+  size_t fragment_bytes_ = 0;
   SplitScratch split_;
   float* index_scores_;
   std::optional<CudaExperts> experts_;

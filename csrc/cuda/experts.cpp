@@ -80,7 +80,7 @@ void CudaExperts::expand(const ExpertWork& work, std::span<const ExpertJob> jobs
 void CudaExperts::contract(const ExpertWork& work, std::span<const ExpertJob> jobs) {
   for (std::span left = jobs; !work.activation.is_fused() && !left.empty();) {
     const RowRange run = take_run(left, scratch_.scale_count);
-    launch_rowwise(stream_, run.count, work.gating(run.first), exact_);
+    launch_rowwise(stream_, run.count, {{work.gating(run.first)}}, exact_);
   }
   multiply(Stage::contracting(work), work, jobs);
 }
@@ -159,7 +159,7 @@ void CudaExperts::expand_picked(const ExpertWork& work, const PickedExperts& pic
 void CudaExperts::contract_picked(const ExpertWork& work, const PickedExperts& picked) {
   const Stage stage = Stage::contracting(work);
   const int places = pass_.row_count * picked.active;
-  if (!work.activation.is_fused()) launch_rowwise(stream_, places, work.gating(0), exact_);
+  if (!work.activation.is_fused()) launch_rowwise(stream_, places, {{work.gating(0)}}, exact_);
   launch_picked_gemv(stream_, card_, stage.input, stage.products, picked, places, 0);
 }
 

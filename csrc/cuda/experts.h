@@ -10,10 +10,10 @@ class CudaExperts final : public DeviceRouting {
  public:
   // They are the executor's, and hold nothing from one call to the next.
   struct Scratch {
-    uint8_t* image = nullptr;
-    GemmInput gemm_input{};
-    size_t fragment_bytes = 0;
-    int scale_count = 0;
+    uint8_t* image;
+    const GemmInput& gemm_input;
+    const size_t& fragment_bytes;
+    int scale_count;
   };
 
   CudaExperts(Stream& stream, const Card& card, const PassView& pass, const Patience& patience, bool exact,

@@ -353,6 +353,8 @@ bool gemv_fits(int width) {
   return Image::bytes(width) + width / 8 + 16 + stages <= kSharedLimit;
 }
 
+bool gemv_wants_image(const InputView& input) { return input.up && input.width > kChunk; }
+
 void launch_gate_for_gemv(Stream& stream, const InputView& input, uint8_t* image) {
   stream.launch(gate_kernel, {dim3(ceil_div(input.width / 16, kWarp)), kWarp}, {input, image});
 }
@@ -373,9 +375,10 @@ void launch_gemv(Stream& stream, const Card& card, const InputView& input, const
     total_bytes -= bytes_of(product);
     return blocks;
   });
-  stream.launch(sizes.basic ? gemv_kernel<FormatSet::kBasic> : gemv_kernel<FormatSet::kAll>,
-                {dim3(list.blocks()), sizes.warps * kWarp, sizes.shared_bytes},
-                {list, {input, input.up ? image : nullptr, sizes.stage_bytes, sizes.table_offset}});
+  stream.launch(
+      sizes.basic ? gemv_kernel<FormatSet::kBasic> : gemv_kernel<FormatSet::kAll>,
+      {dim3(list.blocks()), sizes.warps * kWarp, sizes.shared_bytes},
+      {list, {input, gemv_wants_image(input) ? image : nullptr, sizes.stage_bytes, sizes.table_offset}});
 }
 
 void launch_gemv_batch(Stream& stream, const Card& card, const InputView& input, int weight_rows,

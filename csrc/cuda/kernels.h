@@ -34,7 +34,7 @@ struct InputView {
   const int* chosen;  // null: the first `rows`
   int rows, width;
   float norm_epsilon;
-  bool clamped;
+  bool clamped, silu = false;
 };
 
 // Where blocks that share one result leave their parts. The last to arrive adds them up in a fixed order,
@@ -47,7 +47,9 @@ struct SplitScratch {
 // One row of input times quantised weights, on int8 activations.
 size_t gemv_image_bytes(int width);
 bool gemv_fits(int width);
-// Only a gated input needs this. The kernel quantises any other itself, while its first weights arrive.
+// Without an `image` the kernel quantises the input itself, while its first weights arrive. For a wide gated
+// input, that costs every block more than this launch does.
+bool gemv_wants_image(const InputView& input);
 void launch_gate_for_gemv(Stream& stream, const InputView& input, uint8_t* image);
 void launch_gemv(Stream& stream, const Card& card, const InputView& input, const uint8_t* image,
                  std::span<const Product> products);
@@ -107,7 +109,7 @@ constexpr int kDeltaHeadSize = 128;
 void launch_convolve(Stream& stream, const RecurrenceView& pass, const Convolution& convolution);
 void launch_delta_rule(Stream& stream, const RecurrenceView& pass, const DeltaRule& rule);
 void launch_keep(Stream& stream, const RecurrenceView& pass, const Keeping& keeping);
-void launch_rowwise(Stream& stream, int rows, const RowWork& work, bool exact);
+void launch_rowwise(Stream& stream, int rows, std::span<const RowWork> chain, bool exact);
 
 void launch_stage_kv(Stream& stream, const AttentionPlan& plan, const Attention& attention);
 void launch_move_slots(Stream& stream, const KvShape& shape, int layers, std::span<const SlotMove> moves);

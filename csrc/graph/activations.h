@@ -21,6 +21,7 @@ class Activations {
             BlockChoice::words_for(sizes_.demands.context)};
   }
   uint8_t* staging() const { return memory_ + places_.staging; }
+  std::span<uint8_t> scratch() const { return {memory_ + places_.scratch, memory_ + places_.end}; }
   int staged_pages() const { return lesser(places_.staged_pages, sizes_.demands.staged_pages); }
 
  private:

@@ -147,7 +147,7 @@ void Mixture::route(int layer) {
     executor_.route(activations_.buffer(seen), layout_.network.width(seen), experts_.experts, routers);
     for (int ahead = 0; ahead <= int(predicts_); ++ahead) {
       if (routed(ahead).routing.softplus)
-        executor_.compute_rows(scoring(routed(ahead), routers[ahead].logits));
+        executor_.compute_rows({{scoring(routed(ahead), routers[ahead].logits)}});
     }
     const Picking picking{routed().routing, logits,          weights_.vector(routed().selection_bias),
                           experts_.experts, experts_.active, picks(*device_memory_)};

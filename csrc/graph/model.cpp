@@ -108,7 +108,7 @@ int Model::loans_for(const Pass& pass) {
 }
 
 BufferPlaces Model::places_for(int rows) const {
-  return {layout_.network, layout_.limits, sizes_.state, !device_->is_host(), rows};
+  return {layout_.network, layout_.limits, sizes_.state, sizes_.demands, *device_, rows};
 }
 
 void Model::lend(Borrower borrower, int loans) {
@@ -135,6 +135,7 @@ void Model::select_program(float cpu_share, int context_loans, int rows) {
   lend(kContext, context_loans);
   lend(kLongPass, loans_[kLongPass].needed_for(places.end));
   activations_.move_to(std::move(places));
+  executor_->set_pass_scratch(activations_.scratch());
   reader_.expect(activations_.buffer(layout_.network.logits));
   program_.emplace(layout_, sizes_, weights_, activations_, recurrent_ ? recurrent_->journal() : nullptr,
                    cpu_share);
@@ -144,6 +145,7 @@ void Model::select_program(float cpu_share, int context_loans, int rows) {
 }
 
 SharedAttention Model::locate(Pass& pass, std::span<const Row> rows, float kv_share) {
+  chain_.clear();  // of an abandoned pass
   state_.pages().gather(*executor_);
   state_.locate(pass, activations_.staging(), activations_.staged_pages());
   pass.embeddings = embedder_.find(rows);
@@ -229,6 +231,17 @@ void Model::execute(Pass& pass, const SharedAttention& attention, std::span<cons
   if (mixture_) mixture_->end_pass();
 }
 
+void Model::finish_chain() {
+  if (chain_.links().empty()) return;
+  trace_.time("compute", "rows", 0, &executor_->queue(), [&] { executor_->compute_rows(chain_.links()); });
+  chain_.clear();
+}
+
+void Model::end_steps(const Pass& pass) {
+  finish_chain();
+  if (!pass.logit_rows.empty()) reader_.find_best();
+}
+
 void Model::run_steps(const Pass& pass, const SharedAttention& attention,
                       std::span<const Program::Step> steps) {
   const auto embed = [&](RowRange rows, const Embedding& step) {
@@ -243,7 +256,7 @@ void Model::run_steps(const Pass& pass, const SharedAttention& attention,
         trace_.time("drive", "table", 0, nullptr, [&] { table_->await(); });
         embed({pass.size(), pass.size() * step.heads}, step.embedding);
       },
-      [&](const RowWork& step) { timed("rows", [&] { executor_->compute_rows(step); }); },
+      [&](const RowWork& step) { chain_.add(step); },
       [&](const Indexing& step) { timed("indexer", [&] { executor_->select_blocks(step); }); },
       [&](const Pooling& step) { timed("pooling", [&] { executor_->pool_blocks(step); }); },
       [&](const Choosing& step) { timed("indexer", [&] { executor_->choose_entries(step); }); },
@@ -257,7 +270,11 @@ void Model::run_steps(const Pass& pass, const SharedAttention& attention,
       [&](Route step) { mixture_->route(step.layer); },
       [&](Experts) { mixture_->run_experts(); },
       [&](Combine) { mixture_->combine(); }};
-  for (const Program::Step& step : steps) std::visit(run, step);
+  for (const Program::Step& step : steps) {
+    const RowWork* work = std::get_if<RowWork>(&step);
+    if (!work || !chain_.can_take(*work, pass.size())) finish_chain();
+    std::visit(run, step);
+  }
 }
 
 void Model::run_whole_pass(std::span<const Row> rows, const PageTables& page_tables, const DrawSource& draws,
@@ -276,10 +293,10 @@ void Model::run_whole_pass(std::span<const Row> rows, const PageTables& page_tab
   const bool streams = !program_->round.empty();
   const auto operations = [&] {
     run_steps(pass, attention, program_->embedding());
-    if (meter) meter->observe(executor_->queue());
+    if (meter) finish_chain(), meter->observe(executor_->queue());
     for (int index = 0; index < layout_.network.layers(); ++index) {
       run_steps(pass, attention, program_->layer(index));
-      if (meter) meter->observe(executor_->queue());
+      if (meter) finish_chain(), meter->observe(executor_->queue());
       if (streams) {
         Fence& fence = *layer_fences_[index % kLayersAhead];
         fence.wait_on_host();
@@ -288,7 +305,7 @@ void Model::run_whole_pass(std::span<const Row> rows, const PageTables& page_tab
       between_layers();
     }
     run_steps(pass, attention, program_->head());
-    if (!pass.logit_rows.empty()) reader_.find_best();
+    end_steps(pass);
   };
   execute(pass, attention, program_->model(), !meter, operations, draws);
   if (reads_drive_) source_->check_unchanged();
@@ -328,7 +345,7 @@ void Model::forward_layers(std::span<const Row> rows, const PageTables& page_tab
     run_steps(pass, attention, program_->embedding());
     for (const int index : layers) run_steps(pass, attention, program_->layer(index));
     run_steps(pass, attention, program_->head());
-    if (!pass.logit_rows.empty()) reader_.find_best();
+    end_steps(pass);
   };
   executor_->run(pass, false, operations, [] {});
   reader_.accept(std::move(pass));
@@ -346,7 +363,7 @@ void Model::forward_draft(std::span<const Row> rows, const PageTables& page_tabl
   in_step_ = false;
   const auto operations = [&] {
     run_steps(pass, attention, program_->draft());
-    if (!pass.logit_rows.empty()) reader_.find_best();
+    end_steps(pass);
   };
   execute(pass, attention, program_->draft(), true, operations, {});
   in_step_ = true;

@@ -5,6 +5,7 @@
 #include "graph/mixture.h"
 #include "graph/ngram_table.h"
 #include "graph/residual_meter.h"
+#include "graph/row_chain.h"
 #include "graph/shared_attention.h"
 
 namespace ntx {
@@ -101,6 +102,9 @@ class Model {
   bool begin_steps(Pass& pass, const SharedAttention& attention, std::span<const Program::Step> steps);
   void execute(Pass& pass, const SharedAttention& attention, std::span<const Program::Step> steps,
                bool may_repeat, const std::function<void()>& operations, const DrawSource& draws);
+  void finish_chain();
+  void end_steps(const Pass& pass);
+  // The last formulas are held back until finish_chain(), since the next layer's first may join them.
   void run_steps(const Pass& pass, const SharedAttention& attention, std::span<const Program::Step> steps);
   void project(const Pass& pass, const Projection& projection);
 
@@ -121,6 +125,7 @@ class Model {
   bool reads_drive_ = false;
 
   std::optional<Program> program_;
+  RowChain chain_;
   float cpu_share_ = 0;
   bool in_step_ = false;  // a failed pass leaves the streamer and the helper in the middle of a round
   int slack_passes_ = 0,

@@ -50,6 +50,7 @@ struct Project {
   std::vector<Target> targets;
   int share_rank;
   Heads heads;  // a count of 0 for ordinary matrices
+  bool silu;
 };
 
 struct Attend {

@@ -88,7 +88,7 @@ RecurrentLayout place_tracks(const Network& network, const Limits& limits,
 }  // namespace
 
 BufferPlaces::BufferPlaces(const Network& network, const Limits& limits, const StateLayout& state,
-                           bool stages, int rows)
+                           const Demands& demands, const Device& device, int rows)
     : rows(rows) {
   int heads = 0;
   size_t staged_page = 0;
@@ -100,7 +100,7 @@ BufferPlaces::BufferPlaces(const Network& network, const Limits& limits, const S
   // Scope 0 lasts through the pass. The others take turns in the room behind it.
   std::map<int, size_t> ends{{0, float_bytes(CpuHelper::kMaxRows, heads)}};
   selection = ends[0];
-  if (network.first<Select>()) ends[0] += float_bytes(rows, BlockChoice::words_for(limits.context));
+  if (demands.index_heads > 0) ends[0] += float_bytes(rows, BlockChoice::words_for(limits.context));
   for (const Buffer& buffer : network.buffers) {
     buffers.push_back(ends[buffer.scope]);
     ends[buffer.scope] +=
@@ -116,16 +116,19 @@ BufferPlaces::BufferPlaces(const Network& network, const Limits& limits, const S
   network.for_each<Attend>([&](const Attend& attend) {
     staging = greater(staging, lasting + ends[network.buffers.at(attend.qkv).scope]);
   });
-  if (!stages || staged_page == 0) return;
-  end = greater(end, staging + limits.staged_pages * staged_page);
-  staged_pages = int(lesser<size_t>(limits.spilled_pages, (end - staging) / staged_page));
+  if (!device.is_host() && staged_page > 0) {
+    end = greater(end, staging + limits.staged_pages * staged_page);
+    staged_pages = int(lesser<size_t>(limits.spilled_pages, (end - staging) / staged_page));
+  }
+  scratch = round_up(end, 256);
+  end = scratch + round_up(device.pass_scratch_bytes(demands, rows), 256);
 }
 
 Sizes::Sizes(const Network& network, const Limits& limits, const Device& device)
     : state(state_of(network, limits)),
-      own(network, limits, state, !device.is_host(), limits.own_rows > 0 ? limits.own_rows : limits.max_rows),
-      longest(network, limits, state, !device.is_host(), limits.max_rows),
-      demands(demands_of(network, limits, state)) {
+      demands(demands_of(network, limits, state)),
+      own(network, limits, state, demands, device, limits.own_rows > 0 ? limits.own_rows : limits.max_rows),
+      longest(network, limits, state, demands, device, limits.max_rows) {
   demands.staged_pages = longest.staged_pages;
   recurrent = place_tracks(network, limits, tracks);
 }

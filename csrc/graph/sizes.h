@@ -21,19 +21,20 @@ struct Limits {
 
 // Offsets in bytes into the activations, for passes of up to so many rows.
 struct BufferPlaces {
-  BufferPlaces(const Network& network, const Limits& limits, const StateLayout& state, bool stages, int rows);
+  BufferPlaces(const Network& network, const Limits& limits, const StateLayout& state, const Demands& demands,
+               const Device& device, int rows);
 
   int rows, staged_pages = 0;
   std::vector<size_t> buffers;
-  size_t log_totals = 0, selection = 0, staging = 0, end = 0;
+  size_t log_totals = 0, selection = 0, staging = 0, scratch = 0, end = 0;
 };
 
 struct Sizes {
   Sizes(const Network& network, const Limits& limits, const Device& device);
 
   StateLayout state;
-  BufferPlaces own, longest;
   Demands demands;
+  BufferPlaces own, longest;
   RecurrentLayout recurrent;
   // Offsets in bytes for each track: of its ring and its delta rule's matrices in a state, and in a journal's
   // entry.

@@ -67,7 +67,10 @@ double product_rate(Device& device, WeightType type, int width, int outputs, int
   const auto weights = device.allocate(shape.bytes_for(width) * outputs + kOverread),
              input = device.allocate(sizeof(float) * rows * width),
              out = device.allocate(sizeof(float) * rows * outputs);
+  const size_t scratch_bytes = device.pass_scratch_bytes(demands, rows);
+  const auto scratch = device.allocate(scratch_bytes);
   const auto executor = device.create_executor(demands);
+  executor->set_pass_scratch({scratch->data(), scratch_bytes});
   Pass pass;
   pass.rows.resize(rows);
   const Product product{weights->data(), type, outputs, nullptr, out->as<float>(), outputs};

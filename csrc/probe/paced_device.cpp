@@ -56,6 +56,9 @@ class PacedDevice final : public Device {
   std::unique_ptr<Queue> create_queue() override { return device_->create_queue(); }
   std::unique_ptr<Fence> create_fence() override { return device_->create_fence(); }
   size_t scratch_bytes(const Demands& demands) const override { return device_->scratch_bytes(demands); }
+  size_t pass_scratch_bytes(const Demands& demands, int rows) const override {
+    return device_->pass_scratch_bytes(demands, rows);
+  }
   std::unique_ptr<Executor> create_executor(const Demands& demands) override {
     return device_->create_executor(demands);
   }

@@ -137,6 +137,7 @@ class Project(NamedTuple):
     up: int = ABSENT  # the input is a gate, and what is multiplied is SiLU(gate) * up
     clamped: bool = False  # with both clamped, a steeper sigmoid, and one added to `up`
     heads: Heads = Heads()
+    silu: bool = False  # what is multiplied is SiLU(input), with no `up`
 
 
 class Attend(NamedTuple):
@@ -240,42 +241,40 @@ class Formula(IntEnum):
     """
 
     COPY = 0  # out = x
-    SILU = 1  # out = silu(x)
-    NORM = 2  # out = norm(x) * y
-    SIGMOID_GATE = 3  # out *= sigmoid(x)
-    NORM_AND_SILU_GATE = 4  # out = norm(out) * y * silu(x)
-    NORM_AND_SIGMOID_GATE = 5  # out = norm(out) * y * sigmoid(x)
-    LEARNED_GATE = 6  # out *= sigmoid(x . y). With z, x stands for norm(x) * z
-    MIX = 7  # out = the sum of the runs of y * sigmoid(z); x = 0
-    INJECT = 8  # out += 2 * sigmoid(y) * x
+    NORM = 1  # out = norm(x) * y
+    SIGMOID_GATE = 2  # out *= sigmoid(x)
+    NORM_AND_SILU_GATE = 3  # out = norm(out) * y * silu(x)
+    NORM_AND_SIGMOID_GATE = 4  # out = norm(out) * y * sigmoid(x)
+    LEARNED_GATE = 5  # out *= sigmoid(x . y). With z, x stands for norm(x) * z
+    MIX = 6  # out = the sum of the runs of y * sigmoid(z); x = 0
+    INJECT = 7  # out += 2 * sigmoid(y) * x
     # With three more, a to c: g = sigmoid(the signed root of (norm(x) * a) . (norm(y) * b) / sqrt(size));
     # x += g * z; out = norm(g * z) * c
-    KEYED_GATE = 9
-    CLEAR = 10  # out = 0
-    PLAIN_NORM = 11  # out = norm(x)
-    ADD_NORM = 12  # out += norm(x) * y
-    SILU_PRODUCT = 13  # out = silu(x) * y
-    GELU_PRODUCT = 14  # out = gelu(x) * y
-    CAP = 15  # out = epsilon * tanh(out / epsilon). Its buffer may be the logits
-    TIMES = 16  # out *= x, which is one float
-    ADD = 17  # out += x
-    LAYER_NORM = 18  # out = norm(out - its mean) * x + y
-    EXACT_GELU = 19  # out = gelu(x), without the approximation by tanh
-    CAPPED_PRODUCT = 20  # out = p * tanh(x / p) * sigmoid(x) * q * tanh(y / q)
-    LIMITED_PRODUCT = 21  # out = silu(x) * y, with x at most p and y within p
-    SQUARED_RELU = 22  # out = max(x, 0) ** 2
-    CLIP = 23  # out *= any x; then its length is cut to p
-    ROTATE = 24  # turns out's neighbouring pairs by the row's rotations
-    DEPTH_MIX = (
-        25  # out = the mean of the norms of x and any runs of z, under the softmax of their products with y
-    )
-    MESSAGE_GATE = 26  # with one more, a: out = (1 - tanh(a)) * x + tanh(z) * y
-    SKIP_GATE_NORM = 27  # with one more, a, for each head: out = norm((out + a * x) * silu(y)) * z
-    DECAY = 28  # out = exp(p * sigmoid(-y * (out + x))) or, without p, exp(y * softplus(out + x))
+    KEYED_GATE = 8
+    CLEAR = 9  # out = 0
+    PLAIN_NORM = 10  # out = norm(x)
+    ADD_NORM = 11  # out += norm(x) * y
+    SILU_PRODUCT = 12  # out = silu(x) * y
+    GELU_PRODUCT = 13  # out = gelu(x) * y
+    CAP = 14  # out = epsilon * tanh(out / epsilon). Its buffer may be the logits
+    TIMES = 15  # out *= x, which is one float
+    ADD = 16  # out += x
+    LAYER_NORM = 17  # out = norm(out - its mean) * x + y
+    EXACT_GELU = 18  # out = gelu(x), without the approximation by tanh
+    CAPPED_PRODUCT = 19  # out = p * tanh(x / p) * sigmoid(x) * q * tanh(y / q)
+    LIMITED_PRODUCT = 20  # out = silu(x) * y, with x at most p and y within p
+    SQUARED_RELU = 21  # out = max(x, 0) ** 2
+    CLIP = 22  # out *= any x; then its length is cut to p
+    ROTATE = 23  # turns out's neighbouring pairs by the row's rotations
+    # out = the mean of the norms of x and any runs of z, under the softmax of their products with y
+    DEPTH_MIX = 24
+    MESSAGE_GATE = 25  # with one more, a: out = (1 - tanh(a)) * x + tanh(z) * y
+    SKIP_GATE_NORM = 26  # with one more, a, for each head: out = norm((out + a * x) * silu(y)) * z
+    DECAY = 27  # out = exp(p * sigmoid(-y * (out + x))) or, without p, exp(y * softplus(out + x))
     # Four streams, in x. out = weights of the logits out / rms(x) * y + z, with floor p and q Sinkhorn rounds
-    STREAM_WEIGHTS = 29
-    GATHER = 30  # out = the streams in x by the weights y, or their mean; any z = 0
-    SPREAD = 31  # the streams in out take x and one another by the weights y
+    STREAM_WEIGHTS = 28
+    GATHER = 29  # out = the streams in x by the weights y, or their mean; any z = 0
+    SPREAD = 30  # the streams in out take x and one another by the weights y
 
 
 class Activation(NamedTuple):

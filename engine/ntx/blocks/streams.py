@@ -15,7 +15,7 @@ STREAM_KEYS = ("hyper_connection.count", "hyper_connection.low_rank")
 @dataclass(frozen=True)
 class Mixer:
     norm: Norm  # of each stream
-    down: tuple[Linear, ...]  # together: the gates' low-rank input, then any weights for adding
+    down: tuple[Linear, ...]  # the gates' low-rank input, then any weights for adding
     up: Linear
     streams: int
 
@@ -24,11 +24,17 @@ class Mixer:
         streams, rank = map(t.count, STREAM_KEYS)
         width = streams * t.sizes.width
         parts = {f"{name}_down": rank, f"{name}_inject": streams}
-        return cls(
-            t.norm(f"{name}_norm", streams),
+        norm = t.norm(f"{name}_norm", streams)
+        down = (
             t.together(f"{name}_down_inject", width, True, **parts)
             if adds
-            else (t.linear("mixer_down", f"{name}_down", width, rank),),
+            else (t.linear("mixer_down", f"{name}_down", width, rank),)
+        )
+        if (both := down[0].matrix).rows > rank:
+            down = (Linear(both.part(0, rank)), Linear(both.part(rank, streams)))
+        return cls(
+            norm,
+            down,
             t.linear("mixer_up", f"{name}_up", rank, width),
             streams,
         )
@@ -42,7 +48,7 @@ class Mixer:
         streams, rank = self.streams, self.up.matrix.width
         whole = self.up.matrix.rows
         width = whole // streams
-        normed, low, active, gates = map(emit.buffer, (whole, rank + streams, rank, whole))
+        normed, low, weights, gates = map(emit.buffer, (whole, rank, streams, whole))
         emit.source, emit.sink = emit.buffer(width), emit.buffer(width)
         # Both the mean and the gates' input divide by the number of streams, so the norm does it for them.
         factors = emit.factors(self.norm.weight, width, divisor=streams)
@@ -54,12 +60,11 @@ class Mixer:
                 streams,
                 self.norm.epsilon,
             ),
-            Project("mixer", normed, emit.targets(self.down, low), share_rank=4),
-            Compute(Formula.SILU, (Operand(active, rank), Operand(low, rank))),
-            Project("mixer", active, emit.targets((self.up,), gates), share_rank=4),
+            Project("mixer", normed, tuple(map(emit.target, self.down, (low, weights))), share_rank=4),
+            Project("mixer", low, emit.targets((self.up,), gates), share_rank=4, silu=True),
             Compute(Formula.MIX, (*mixed, Operand(normed, whole), Operand(gates, whole))),
         ]
-        added = (Operand(emit.stream, width), Operand(emit.sink, width, shared=True), Operand(low, 1, rank))
+        added = (Operand(emit.stream, width), Operand(emit.sink, width, shared=True), Operand(weights, 1))
         return opening, Compute(Formula.INJECT, added, streams)
 
 

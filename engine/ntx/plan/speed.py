@@ -1,10 +1,11 @@
 """How fast a plan can decode: at best, and in practice."""
 
+import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ntx.blocks.operations import Attend, Experts, Route
+from ntx.blocks.operations import Attend, Compute, Experts, Route
 from ntx.plan.host import Contention, Rates
 from ntx.plan.loans import at_depth
 from ntx.plan.placement import multiplied_matrices, total_bytes
@@ -118,7 +119,12 @@ def _weight_seconds(
 
 
 def _kernels(plan: Plan) -> int:
-    return sum(_KERNELS.get(type(each), 1) for each in plan.network.own(object))
+    operations = plan.network.own(object)
+    chained = sum(
+        isinstance(first, Compute) and isinstance(second, Compute) and first.parts == second.parts
+        for first, second in itertools.pairwise(operations)
+    )
+    return sum(_KERNELS.get(type(each), 1) for each in operations) - chained
 
 
 def roofline(
