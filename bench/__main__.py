@@ -70,17 +70,21 @@ def known_layers(case: Case, results: report.Results) -> dict[str, int]:
     return next(filter(None, found), {})
 
 
+def _file_of(case: Case) -> tuple[object, ...]:
+    return case.model, case.quant, case.skew, case.layers
+
+
 def _earlier_trials(case: Case, results: report.Results) -> list[Trial]:
     def load_of(each: Case) -> tuple[object, ...]:
-        return each.model, each.quant, each.skew, each.vram, each.context, each.kv_type, each.streams
+        return *_file_of(each), each.vram, each.context, each.prefill_tokens, each.kv_type, each.streams
 
     alike = (other for other in CASES if load_of(other) == load_of(case))
     return [trial for other in alike for trial in results.get(other.name, {}).get(LOADS, ())]
 
 
 def _ntx_steps(case: Case, model: Path) -> _Steps:
-    def answers(*flags: str) -> dict[str, Any]:
-        return _figures(case, model, "bench.answers", model, json.dumps(asdict(case)), *flags)
+    def answers() -> dict[str, Any]:
+        return _figures(case, model, "bench.answers", model, json.dumps(asdict(case)))
 
     if draft := case.draft:
         return {"rounds": lambda: measure_rounds(case, model, draft)}
@@ -91,7 +95,7 @@ def _ntx_steps(case: Case, model: Path) -> _Steps:
         "speed": {"ntx": lambda: measure_ntx(case, model)},
         "streams": {"stream_counts": answers},
         "sampling": {"sampling": answers},
-        "chat": {"short_context": answers, "default_context": lambda: answers("--default-context")},
+        "chat": {"chat": answers},
         "head": {"head_round": lambda: _figures(case, model, "bench.head_round", model)},
         "agent": {"agent": lambda: agent.measure(case, model, server)},
     }
@@ -124,7 +128,9 @@ def _run_model(cases: Sequence[Case], journal: Journal, options: argparse.Namesp
     first, started = cases[0], time.monotonic()
     with contextlib.ExitStack() as stack:
         try:
-            path = stack.enter_context(model_file(first.model, first.quant, options.models, first.skew))
+            path = stack.enter_context(
+                model_file(first.model, first.quant, options.models, first.skew, first.layers)
+            )
         except NtxError as error:
             for case in cases:
                 journal.fail(case.name, "model", error)
@@ -145,7 +151,7 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
         "--llama-cpp", type=Path, metavar="DIR", help="where its programs are; without it, ntx alone"
     )
     parser.add_argument(
-        "--models", type=Path, required=True, metavar="DIR", help="room for 44 GB, on the drive to test"
+        "--models", type=Path, required=True, metavar="DIR", help="room for 50 GB, on the drive to test"
     )
     parser.add_argument(
         "--out",
@@ -178,7 +184,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     for case in (named[name] for name in dict.fromkeys(options.cases)):
         if case.compared or options.only != "llama.cpp":
             limited = case if options.trials is None else replace(case, trials=options.trials)
-            by_model.setdefault((case.model, case.quant, case.skew), []).append(limited)
+            by_model.setdefault(_file_of(case), []).append(limited)
     with time_limit(options.timeout):
         for cases in by_model.values():
             _run_model(cases, journal, options)

@@ -1,6 +1,7 @@
-"""Several kinds of answer from one load of a model, as a server plans it. `python -m bench` runs it."""
+"""Several kinds of answer from a model, as a server plans it. `python -m bench` runs it."""
 
 import argparse
+import contextlib
 import json
 import random
 import statistics
@@ -19,7 +20,7 @@ from ntx.runtime.runner import Runner
 from ntx.runtime.sharing import choose_sharing
 from ntx.text.tokenizer import Tokenizer
 
-_ROUNDS = 3
+_ROUNDS, _CHAT_ROUNDS = 3, 9
 _BUSY_REQUESTS, _BUSY_TOKENS = 6, 8000
 _FIELDS = {
     "kind": {"enum": ["read", "edit", "search"]},
@@ -31,20 +32,19 @@ _SCHEMAS = {"schema": _FIELDS | {"text": {"type": "string"}}, "schema_of_short_f
 
 class _Timer:
     def __init__(self, scheduler: Scheduler, case: Case, vocab_size: int) -> None:
-        self._scheduler, self._case = scheduler, case
+        self.scheduler, self._case = scheduler, case
         self._vocabulary, self._random = range(vocab_size), random.Random(0)
 
     def seconds(self, answer: TimedAnswer, length: int, count: int) -> list[float]:
         prompt = self._random.choices(self._vocabulary, k=length)
-        return list(answer.seconds(self._scheduler, prompt, count))
+        return list(answer.seconds(self.scheduler, prompt, count))
+
+    def token_seconds(self, answer: TimedAnswer) -> float:
+        return statistics.mean(self.seconds(answer, self._case.depths[0], 1 + self._case.decode_tokens)[1:])
 
     def tok_s(self, answers: dict[str, TimedAnswer]) -> dict[str, float]:
         """The median of some rounds, in which the answers take turns so that a drift meets them all."""
-        length, count = self._case.depths[0], self._case.decode_tokens
-        rounds = [
-            [statistics.mean(self.seconds(answer, length, 1 + count)[1:]) for answer in answers.values()]
-            for _ in range(_ROUNDS)
-        ]
+        rounds = [[*map(self.token_seconds, answers.values())] for _ in range(_ROUNDS)]
         return {name: 1 / statistics.median(each[at] for each in rounds) for at, name in enumerate(answers)}
 
 
@@ -65,13 +65,19 @@ def _samplers(tokenizer: Tokenizer) -> dict[str, TimedAnswer]:
     return answers
 
 
-def _chats(timer: _Timer, context: int, is_default: bool) -> dict[str, float]:
-    speeds = timer.tok_s({"fresh": TimedAnswer()})
-    if is_default:
-        for _ in range(_BUSY_REQUESTS):
-            timer.seconds(TimedAnswer(), min(_BUSY_TOKENS, context // 2), 4)
-        speeds |= timer.tok_s({"busy": TimedAnswer()})
-    return speeds
+def _chats(short: _Timer, default: _Timer) -> dict[str, float]:
+    """What the default context keeps of the speed. The two loads take turns, so that a drift meets both."""
+
+    def share() -> float:
+        answer = TimedAnswer()
+        return statistics.median(
+            short.token_seconds(answer) / default.token_seconds(answer) for _ in range(_CHAT_ROUNDS)
+        )
+
+    fresh = share()
+    for _ in range(_BUSY_REQUESTS):
+        default.seconds(TimedAnswer(), min(_BUSY_TOKENS, default.scheduler.context // 2), 4)
+    return {"fresh": fresh, "busy": share()}
 
 
 def _streams(scheduler: Scheduler, counts: tuple[int, ...]) -> dict[str, float]:
@@ -80,30 +86,40 @@ def _streams(scheduler: Scheduler, counts: tuple[int, ...]) -> dict[str, float]:
     return {str(count): count * STREAM_TOKENS / each for count, each in seconds.items()}
 
 
-def measure(model: str, case: Case, default_context: bool = False) -> dict[str, Any]:
-    context = None if default_context else case.context
-    options = RuntimeOptions(case.device, case.vram, case.ram, context, case.threads, kv_type=case.kv_type)
+def measure(model: str, case: Case) -> dict[str, Any]:
+    options = RuntimeOptions(
+        case.device,
+        case.vram,
+        case.ram or case.own_ram,
+        case.context,
+        case.threads,
+        kv_type=case.kv_type,
+        no_mtp=True,
+    )
     opened, parallel = OpenedModel.open(model, options), ServerSettings.parallel
     samplers = _samplers(opened.prompts.tokenizer) if case.work == "sampling" else {}
-    setup = set_up(opened.gguf, options, parallel)
-    # Unlike a server, it keeps no usage of experts, which would give the next load a head start.
-    with Runner(setup, choose_sharing(setup)) as runner:
-        scheduler = opened.scheduler(runner, parallel)
-        timer = _Timer(scheduler, case, runner.network.vocab_size)
-        if case.work == "chat":
-            speeds = _chats(timer, scheduler.context, default_context)
-        else:
-            speeds = timer.tok_s(samplers) if samplers else _streams(scheduler, case.stream_counts)
-        return {"tok_s": speeds, "context": scheduler.context, "peak_ram": peak_ram()}
+    contexts = [case.context, None] if case.work == "chat" else [case.context]
+    # All are planned first, or a later one's budgets would count what an earlier one holds.
+    setups = [set_up(opened.gguf, replace(options, ctx=each), parallel) for each in contexts]
+    sharings = [*map(choose_sharing, setups)]
+    with contextlib.ExitStack() as stack:
+        # Unlike a server's, they keep no usage of experts, which would give the next load a head start.
+        runners = [stack.enter_context(each) for each in map(Runner, setups, sharings)]
+        timer, *others = (
+            _Timer(opened.scheduler(at, parallel), case, at.network.vocab_size) for at in runners
+        )
+        if others:
+            return {"shares": _chats(timer, *others), "contexts": [at.context for at in runners]}
+        speeds = timer.tok_s(samplers) if samplers else _streams(timer.scheduler, case.stream_counts)
+        return {"tok_s": speeds, "context": timer.scheduler.context, "peak_ram": peak_ram()}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.answers", description="Time kinds of answer.")
     parser.add_argument("model")
     parser.add_argument("case", type=json.loads, help="the fields of a case, as JSON")
-    parser.add_argument("--default-context", action="store_true")
     arguments = parser.parse_args()
-    print(json.dumps(measure(arguments.model, Case(**arguments.case), arguments.default_context)))
+    print(json.dumps(measure(arguments.model, Case(**arguments.case))))
 
 
 if __name__ == "__main__":

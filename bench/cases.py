@@ -6,15 +6,17 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
+from bench.shapes import cut_blueprint
 from ntx.convert.converter import convert
 from ntx.convert.quant_mix import SYNTHETIC_MIXES
-from ntx.convert.synth import presets, synthesize
+from ntx.convert.synth import presets, write_random
 from ntx.measure.forecast import USUAL_DEPTH
 from ntx.sizes import GIB, MIB
 from ntx.store.models import resolve_model
 
 CONTEXT = 4096
 PREFILL_TOKENS = 2048
+LONG_PREFILL_TOKENS = 16384
 DEEP_CONTEXT = 32768
 REAL_SKEW = 0.9  # fitted to the published hit rates of real mixtures
 DESKTOP_THREADS = 6
@@ -48,6 +50,7 @@ class Case:
     geforce: bool = False  # ntx's kernels use only what a GeForce has
     trials: int | None = None  # the most loads that the search for llama.cpp's settings may take
     own_ram: int | None = None  # a budget for ntx alone, which leaves a table on the drive as llama.cpp does
+    layers: int = 0  # that are kept of a preset that the host cannot hold
 
     @property
     def is_deep(self) -> bool:
@@ -65,17 +68,58 @@ def _on_a_desktop(case: Case) -> Iterator[Case]:
         yield replace(desktop, name=f"{case.name}-geforce", link=DESKTOP_LINK, geforce=True, compared=False)
 
 
+def _long_prompt(case: Case) -> Case:
+    return replace(case, name=f"{case.name}-16k", context=DEEP_CONTEXT, prefill_tokens=LONG_PREFILL_TOKENS)
+
+
+def _agent(case: Case, name: str) -> Case:
+    """llama.cpp's trials read what a turn does."""
+    return replace(_deep(case, name), work="agent", prefill_tokens=2300)
+
+
+def _of_a_mixture(paged: Case, half_of_the_rest: int) -> Iterator[Case]:
+    """`paged` has 8 GiB of VRAM, and even routing."""
+    for case in (paged, replace(paged, name=f"{paged.name}-skew", skew=REAL_SKEW)):
+        resident = replace(case, name=f"{case.name}-resident", vram=None)
+        disk = replace(case, name=f"{case.name}-disk", ram=half_of_the_rest, decode_tokens=16)
+        deep, long = _deep(case, f"{case.name}-deep"), _long_prompt(case)
+        yield from (case, deep, long, *_on_a_desktop(deep), *_on_a_desktop(long))
+        yield from (_deep(resident, f"{resident.name}-deep"), _long_prompt(resident))
+        yield from (disk, replace(_long_prompt(disk), compared=False))
+        yield replace(case, name=f"{case.name}-streams", work="streams", stream_counts=(8,))
+        yield _agent(replace(case, vram=12 * GIB), f"{case.name}-agent")
+
+
+def _of_a_family(preset: str, half_gib: int, fits_24_gib: bool, layers: int = 0) -> Iterator[Case]:
+    case = Case(preset, preset, "q4_k_m", decode_tokens=32, layers=layers)
+    yield _deep(replace(case, vram=half_gib * GIB), f"{preset}-half")
+    if fits_24_gib:
+        yield _deep(case, f"{preset}-resident")
+
+
+# The VRAM holds half of the weights, beside a short context and 1 GiB.
+_FAMILIES = (
+    ("gemma-3-27b", 10, True),
+    ("gemma-4-26b-a4b", 10, True),
+    ("gemma-4-31b", 12, True),
+    ("glm-4.7-flash", 10, True),
+    ("inkling2-mini", 10, True),
+    ("muse-glimmer-30b", 9, True),
+    ("phi-4", 6, True),
+    ("ministral-3-8b", 4, True),
+    ("nemotron-3-nano", 13, True),
+    ("deepseek-v3", 24, False, 9),
+    ("deepseek-v4-flash", 24, False, 12),
+    ("glm-5.3-flash", 24, False, 12),
+)
 _RAM = Case("ram", "llama-70b", "q4_k_m", vram=24 * GIB, decode_tokens=16)
 _QWEN = Case("qwen3-moe", "qwen3-30b-a3b", "q4_k_m", vram=8 * GIB)
 _MIXTRAL = Case("mixtral", "mixtral-8x7b", "q4_k_m", vram=16 * GIB, decode_tokens=32)
 _8B = Case("resident-8b-q4", "llama-8b", "q4_k_m")
-_SKEWED = replace(_QWEN, name="qwen3-moe-skew", skew=REAL_SKEW)
 _RAM_DEEP = replace(_deep(_RAM, "ram-deep"), trials=2)
-_QWEN_DEEP = _deep(_QWEN, "qwen3-moe-deep")
-_SKEWED_DEEP = _deep(_SKEWED, "qwen3-moe-skew-deep")
-_AGENT = replace(_SKEWED_DEEP, name="agent", work="agent")
+_QWEN4 = Case("qwen4-moe", "qwen4-35b-a3b", "q4_k_m", vram=8 * GIB, own_ram=24 * GIB)
+_AGENT = _agent(replace(_QWEN, skew=REAL_SKEW), "agent")
 _27B_DEEP = _deep(Case("", "qwen3.8-27b", "q4_k_m"), "27b-deep")
-_QWEN4_DEEP = _deep(Case("", "qwen4-35b-a3b", "q4_k_m", vram=12 * GIB, own_ram=24 * GIB), "qwen4-deep")
 CASES = (
     _8B,
     Case("resident-8b-q8", "llama-8b", "q8_0"),
@@ -90,8 +134,8 @@ CASES = (
     Case("disk", "llama-70b", "q4_k_m", vram=24 * GIB, ram=12 * GIB, decode_tokens=4),
     Case("cpu-q4", SMOL, "q4_k_m", device="cpu", decode_tokens=32),
     Case("cpu-q8", SMOL, "q8_0", device="cpu", decode_tokens=32),
-    _QWEN,
-    replace(_QWEN, name="qwen3-moe-disk", ram=6656 * MIB, decode_tokens=16),
+    *_of_a_mixture(_QWEN, 6656 * MIB),
+    *_of_a_mixture(_QWEN4, 8 * GIB),
     _MIXTRAL,
     replace(_MIXTRAL, name="mixtral-disk", ram=6912 * MIB, decode_tokens=8),
     Case("granite-disk", GRANITE, "q4_k_m", device="cpu", ram=500 * MIB, context=640, prefill_tokens=512),
@@ -102,34 +146,33 @@ CASES = (
     replace(_8B, name="8b-chat", work="chat", decode_tokens=256, compared=False),
     replace(_8B, name="8b-geforce", geforce=True, compared=False),
     _RAM_DEEP,
-    _QWEN_DEEP,
-    replace(_QWEN_DEEP, name="resident-moe-deep", vram=None),
     replace(_QWEN, name="qwen3-moe-chat", work="chat", compared=False),
-    _SKEWED,
-    _SKEWED_DEEP,
     _AGENT,
     replace(_AGENT, name="agent-even", skew=0.0),
     _27B_DEEP,
     Case("27b-head", "qwen3.8-27b", "q4_k_m", work="head", compared=False),
     replace(_27B_DEEP, name="27b-12g-deep", vram=12 * GIB, decode_tokens=32),
-    _QWEN4_DEEP,
-    replace(_QWEN4_DEEP, name="qwen4-agent", work="agent", skew=REAL_SKEW),
-    *(each for case in (_RAM, _RAM_DEEP, _QWEN_DEEP, _SKEWED_DEEP, _AGENT) for each in _on_a_desktop(case)),
+    _deep(replace(_QWEN4, vram=12 * GIB), "qwen4-deep"),
+    _deep(Case("", "qwen3.8-flash-next", "iq2_xs", vram=12 * GIB, own_ram=48 * GIB), "flash-next-deep"),
+    *(each for case in (_RAM, _RAM_DEEP, _AGENT) for each in _on_a_desktop(case)),
+    *(each for family in _FAMILIES for each in _of_a_family(*family)),
     *(Case(f"8b-{quant}", "llama-8b", quant) for quant in SYNTHETIC_MIXES),
     *(Case(f"cpu-{quant}", "llama-1b", quant, device="cpu", decode_tokens=32) for quant in SYNTHETIC_MIXES),
 )
 
 
 @contextlib.contextmanager
-def model_file(model: str, quant: str, folder: Path, skew: float = 0.0) -> Iterator[Path]:
+def model_file(model: str, quant: str, folder: Path, skew: float = 0.0, layers: int = 0) -> Iterator[Path]:
     """A file that is already in the folder is used and kept. One made here is deleted afterwards."""
-    path = folder / f"{Path(model).name}-{quant}{'-skew' * bool(skew)}.gguf"
+    path = (
+        folder / f"{Path(model).name}-{quant}{'-skew' * bool(skew)}{f'-{layers}-layers' * bool(layers)}.gguf"
+    )
     if path.exists():
         yield path
         return
     try:
         if model in presets():
-            synthesize(model, path, quant, skew)
+            write_random(cut_blueprint(model, layers), path, quant, skew)
         else:
             convert(resolve_model(f"{model}:f16"), path, quant)
         yield path

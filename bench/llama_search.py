@@ -14,7 +14,7 @@ from typing import Any
 
 from bench import agent
 from bench.cases import Case
-from bench.llama_settings import NARROW, WIDE, Settings, Strategy, placements, settings_for
+from bench.llama_settings import NARROW, WIDE, WIDER, Settings, Strategy, placements, settings_for
 from bench.process import run_watched
 from bench.streams import STREAM_TOKENS
 from ntx.errors import NtxError
@@ -27,7 +27,7 @@ from ntx.sizes import MIB
 Trial = dict[str, Any]
 _Score = Callable[[Trial], float]
 
-_FIRST_OVERHEADS = {NARROW: 1000 * MIB, WIDE: 1900 * MIB}
+_FIRST_OVERHEADS = {batch: (700 + 600 * batch // 1024) * MIB for batch in (NARROW, WIDE, *WIDER)}
 _TRIAL_TOKENS = 32
 _CHAIN_ROWS = (5, 9, 17, 33)  # passes that would check its own drafts
 _ATTEMPTS = 3
@@ -50,7 +50,11 @@ class Search:
         self._threads = case.threads or default_threads()
         self._placements = placements(case, self._network, self._threads)
         self._trials = [trial for trial in earlier if trial["is_trial"] and "error" not in trial]
-        self._loads = 0
+        self._loads, self._is_cut_short = 0, False
+        self._wide = [
+            WIDE,
+            *(batch for batch in WIDER if self._network.experts and batch < 2 * case.prefill_tokens),
+        ]
 
     def speed(self) -> dict[str, Any]:
         """Decode and prefill each get the settings that suit them, which no single server could."""
@@ -70,8 +74,8 @@ class Search:
         }
         won = {"decode": final}
         fitting = [at for at in (*self._usable(), final) if at["prefill_tok_s"] and not at["over_budget"]]
-        # Without a trial of the wide micro-batch, the best prefill would not be llama.cpp's best.
-        if any(_strategy(trial).micro_batch == WIDE for trial in fitting):
+        # Without a trial of each wide micro-batch, the best prefill would not be llama.cpp's best.
+        if any(_strategy(trial).micro_batch >= WIDE for trial in fitting) and not self._is_cut_short:
             won["prefill"] = max(fitting, key=lambda trial: trial["prefill_tok_s"])
             figures["prefill_tok_s"] = won["prefill"]["prefill_tok_s"]
         if not (case.is_deep or self._network.experts) and self._may_load():
@@ -102,7 +106,7 @@ class Search:
     def _search(self, score: _Score, *, prefills: bool = False, widens_best: bool = False) -> Strategy:
         case = self._case
         if not case.vram:
-            return self._placements[0]
+            return replace(self._placements[0], micro_batch=self._wide[-1])
 
         def best() -> Strategy:
             return _strategy(max(self._usable(), key=score)) if self._usable() else self._placements[0]
@@ -110,17 +114,20 @@ class Search:
         def candidates() -> Iterator[Strategy]:
             yield from self._placements
             if widens_best:
-                yield replace(best(), micro_batch=WIDE)
+                yield from (replace(best(), micro_batch=batch) for batch in self._wide)
             if not case.threads:
                 yield replace(best(), threads=max(1, self._threads // 2))
             if prefills or widens_best:
-                yield replace(self._placements[0], micro_batch=WIDE)
+                yield from (replace(self._placements[0], micro_batch=batch) for batch in self._wide)
 
         for strategy in candidates():
-            if all(_strategy(trial) != strategy for trial in self._trials) and self._may_load():
+            if all(_strategy(trial) != strategy for trial in self._trials):
+                if not self._may_load():
+                    self._is_cut_short = True
+                    break
                 trial = self._try(strategy)
                 # A figure that is reported as it stands has to come from a close fit.
-                is_reported = prefills and strategy.micro_batch == WIDE and "error" not in trial
+                is_reported = prefills and strategy.micro_batch >= WIDE and "error" not in trial
                 if is_reported and self._fits_better(trial) and self._may_load():
                     self._try(strategy)
         return best()
@@ -183,7 +190,7 @@ class Search:
             "prefill_tok_s": max(prefills, default=None),
             "hit_rate": hits and float(hits[1]) / 100,
             "peak_vram": outcome.peak_vram,
-            "overhead": max(0, outcome.peak_vram - settings.held),
+            "overhead": outcome.peak_vram - settings.held,  # below 0 where it keeps a smaller KV cache
             "over_budget": self._exceeds(outcome.peak_vram),
             "rows": rows,
         }

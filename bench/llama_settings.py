@@ -13,6 +13,7 @@ from ntx.plan.placement import total_bytes
 from ntx.sizes import MIB
 
 NARROW, WIDE = 512, 2048  # micro-batches: the first leaves more VRAM for weights, the second prefills faster
+WIDER = (4096, 8192)  # a mixture's long prompts are faster still
 _KV_VALUE_BYTES = {"f16": 2, "q8_0": 34 / 32}
 _CACHE_STEP = 64 * MIB
 
@@ -47,7 +48,7 @@ def settings_for(case: Case, network: Network, strategy: Strategy, overhead: int
     # Unlike a mapped file, its own memory is pinned, and so crosses the link at the full rate.
     flags = ["-c", case.context, "-fa", "on", "-fit", "off", "-lm", "none" if case.vram else "auto"]
     flags += ["-ctk", case.kv_type, "-ctv", case.kv_type, "-t", strategy.threads]
-    flags += ["-b", WIDE, "-ub", strategy.micro_batch]
+    flags += ["-b", max(WIDE, strategy.micro_batch), "-ub", strategy.micro_batch]
     return Settings([*map(str, flags), *placed.flags], placed.held)
 
 

@@ -80,12 +80,9 @@ def _answer_lines(results: Results) -> Iterator[str]:
         for sampler, speed in (speeds := result.get("sampling", {}).get("tok_s", {})).items():
             share = speed / speeds["greedy"]
             yield f"{name}: {sampler} gives {format_figure(speed)} tok/s, {share:.1%} of greedy."
-        if (short := result.get("short_context")) and (default := result.get("default_context")):
-            for state, speed in default["tok_s"].items():
-                yield (
-                    f"{name}: {state}, a context of {default['context']:,} gives {format_figure(speed)} "
-                    f"tok/s, {speed / short['tok_s']['fresh']:.1%} of what {short['context']:,} gives."
-                )
+        for state, share in (chat := result.get("chat", {})).get("shares", {}).items():
+            short, default = chat["contexts"]
+            yield f"{name}: {state}, a context of {default:,} gives {share:.1%} of what {short:,} gives."
         if seconds := result.get("agent", {}).get("seconds"):
             theirs = f"{rival['seconds']:.1f} s ({rival['seconds'] / seconds:.2f}x)" if rival else "not run"
             yield f"{name}: the session takes {seconds:.1f} s; llama.cpp {theirs}."

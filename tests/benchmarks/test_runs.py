@@ -1,5 +1,6 @@
 """`python -m bench` from end to end, with its cases shrunk to a tiny mixture on the CPU."""
 
+import itertools
 import json
 from dataclasses import replace
 
@@ -10,15 +11,25 @@ from bench import __main__ as program
 from bench.agent import Session
 from bench.cases import CASES
 from bench.process import run_watched, time_limit
-from ntx.convert.synth import blueprint_of, write_random
+from bench.shapes import cut_blueprint
+from ntx.convert.synth import blueprint_of, imagined_network, write_random
 from ntx.errors import NtxError
 from ntx.families.qwen3moe import FAMILY
+from ntx.sizes import GIB
 
 
 @pytest.fixture
 def run(tmp_path, monkeypatch):
     write_random(blueprint_of("tiny", FAMILY, FAMILY.tiny), tmp_path / "tiny-q4_k_m.gguf", "q4_k_m")
-    small = {"model": "tiny", "skew": 0, "device": "cpu", "vram": None, "threads": 1, "context": 1024}
+    small = {
+        "model": "tiny",
+        "skew": 0,
+        "layers": 0,
+        "device": "cpu",
+        "vram": None,
+        "threads": 1,
+        "context": 1024,
+    }
     short = {"depths": (16, 48), "prefill_tokens": 32, "decode_tokens": 4}
     monkeypatch.setattr(program, "CASES", [replace(case, **small, **short) for case in CASES])
     monkeypatch.setenv("NTX_STORE", str(tmp_path))
@@ -79,3 +90,25 @@ def test_a_program_that_hangs_is_ended_with_its_children(tmp_path):
         run_watched(["sh", "-c", "sleep 60 & echo $! >&2; wait"], tmp_path, None)
     child = int(str(caught.value).split()[-1])
     assert not psutil.pid_exists(child) or psutil.Process(child).status() == psutil.STATUS_ZOMBIE
+
+
+def test_no_two_cases_have_one_name():
+    assert len({case.name for case in CASES}) == len(CASES)
+
+
+@pytest.mark.parametrize(
+    "case", [case for case in CASES if case.name.endswith("-half")], ids=lambda at: at.name
+)
+def test_a_familys_case_has_vram_for_half_of_a_shape_with_every_kind_of_layer(case):
+    def kinds(network):
+        program = network.program
+        return {
+            tuple(map(type, program.operations[a:b])) for a, b in itertools.pairwise(program.layer_starts)
+        }
+
+    whole, cut = (
+        imagined_network(cut_blueprint(case.model, count), case.quant) for count in (0, case.layers)
+    )
+    assert kinds(cut) == kinds(whole)
+    weights = sum(weight.tensor.nbytes for weight in set(cut.weights))
+    assert GIB < case.vram - weights / 2 < 3.5 * GIB

@@ -71,6 +71,13 @@ def test_each_phase_gets_its_best_settings_within_the_budget(monkeypatch):
     assert ["30000" in flags["-npp"] for flags in rival.commands] == [False] * 6 + [True]
 
 
+def test_a_long_prompt_gets_wider_micro_batches_as_far_as_they_fit(monkeypatch):
+    rival = Rival(monkeypatch, "qwen3-moe-16k")
+    found = rival.search(vram=12 * GIB).speed()
+    assert "-b 8192 -ub 8192" in found["flags"]["prefill"] and not found["over_budget"]["prefill"]
+    assert "prefill_tok_s" not in rival.search(vram=12 * GIB, trials=6).speed()
+
+
 def test_a_failed_trial_is_recorded_and_skipped(monkeypatch):
     rival = Rival(monkeypatch, "qwen3-moe-deep", broken=lambda flags: "-cmoe" in flags)
     assert "-ncmoe" in rival.search().speed()["flags"]["decode"]
@@ -109,7 +116,7 @@ def test_earlier_trials_are_used_unless_they_had_other_threads(monkeypatch):
 def test_an_agents_server_trades_decode_for_prefill(monkeypatch):
     monkeypatch.setattr(llama_search.agent, "measure", lambda case, model, server: {"peak_vram": 0})
     flags = Rival(monkeypatch, "agent").search().agent()["flags"]["agent"]
-    assert "-ub 2048" in flags and "--moe-cache-cpu-share 0.0" in flags
+    assert "-ub 4096" in flags and "--moe-cache-cpu-share 0.0" in flags
 
 
 def test_whole_layers_take_their_kv_cache_along():
