@@ -1,20 +1,34 @@
 """Weights make room for a growing context or a long pass and come back. The CPU shares keys in RAM."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
+from ntx.blocks.reader import Dimensions
 from ntx.blocks.weights import EVERY_PASS
+from ntx.convert.synth import blueprint_of, write_random
 from ntx.families.description import known_families
+from ntx.families.family import Preset
+from ntx.gguf.file import GgufFile
 from ntx.measure.sequence import feed, logits_from
+from ntx.plan.chunks import BORROWING_CHUNK_ROWS
 from ntx.plan.host import Contention
 from ntx.plan.loans import at_depth, during_pass, loans_of
+from ntx.plan.options import RuntimeOptions
+from ntx.plan.sharing import Sharing
 from ntx.runtime.passes import PAGE_SIZE, Row
+from ntx.runtime.runner import Runner
+from ntx.runtime.setup import prepare
+from ntx.sizes import MIB
 from tests.engine.backends import (
     DEVICES,
     GPU,
     HALF_TOLERANCE,
+    INT8_TOLERANCE,
     load,
     prefill_then_decode,
+    selecting,
     typical_error,
     worst_error,
 )
@@ -224,3 +238,52 @@ def test_the_cpu_serves_misses_between_long_passes(tiny_model, backend):
     ) as runner:
         assert typical_error(in_passes_of(runner, tokens, LENGTHS), expected) < HALF_TOLERANCE
         assert runner.expert_counts.cpu_bytes > 0
+
+
+@pytest.mark.parametrize("backend", [pytest.param("emulated", marks=pytest.mark.full), GPU])
+def test_a_planned_mixture_borrows_within_its_budget_and_changes_no_bit(tmp_path, monkeypatch, backend):
+    family, path = known_families()["qwen3moe"], tmp_path / "model.gguf"
+    write_random(
+        blueprint_of("wide", family, Preset(Dimensions(2, 256, 256, 4, 2, 64, 1024, 512, 2))), path, "Q8_0"
+    )
+    device, environment = selecting(backend)
+    for name, value in environment.items():
+        monkeypatch.setenv(name, value)
+    options = RuntimeOptions(device=device, ctx=8192, cpu_share=0)
+    planned = prepare(GgufFile.open(path), options).plan
+    setup = prepare(GgufFile.open(path), replace(options, vram=planned.vram_bytes - 110 * MIB))
+    limits, capacity = setup.plan.limits, setup.device.native.capacity
+    assert setup.plan.chunk_loans
+
+    def logits(runner):
+        found = []
+        for count in (limits.own_rows + 1 if backend == "emulated" else limits.max_rows, 1):
+            feed(runner, [at % 1024 for at in range(count)])
+            found.append(runner.logits(count - 1))
+        return found
+
+    free = capacity()[0]
+    with Runner(setup, Sharing({})) as runner:
+        borrowing = logits(runner)
+        planned_bytes = setup.plan.vram_bytes - setup.plan.host.gpu.held
+        # Only a real card needs the margin.
+        assert free - capacity()[0] <= planned_bytes - 47 * MIB * (backend == "emulated")
+    with load(path, backend, ctx=8192, rows=limits.max_rows) as resident:
+        np.testing.assert_array_equal(borrowing, logits(resident))
+
+
+@pytest.mark.parametrize("backend", [pytest.param("emulated", marks=pytest.mark.full), GPU])
+def test_the_longest_chunk_has_more_choices_than_a_grid_has_rows(tmp_path, backend):
+    family, path, count = known_families()["qwen3moe"], tmp_path / "model.gguf", BORROWING_CHUNK_ROWS[0]
+    write_random(
+        blueprint_of("thin", family, Preset(Dimensions(1, 64, 32, 1, 1, 64, 300, 16, 8))), path, "Q8_0"
+    )
+    # Short sequences, which spare the emulator's attention.
+    rows = [Row(at % 299, at // 32, at % 32, at % 32, wants_logits=at % 32 == 31) for at in range(count)]
+
+    def logits(on):
+        with load(path, on, ctx=count, rows=count, experts=caches(4, 20)) as runner:
+            runner.forward(rows, [[page] for page in range(count // 32)])
+            return np.array([runner.logits(at) for at in range(31, count, 32)])
+
+    assert typical_error(logits(backend), logits("cpu")) < INT8_TOLERANCE

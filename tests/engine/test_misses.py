@@ -5,9 +5,10 @@ from datetime import timedelta
 import numpy as np
 import pytest
 
-from ntx.convert.synth import blueprint_of, write_random
+from ntx.blocks.weights import Use
 from ntx.errors import EngineError
-from ntx.families.description import known_families
+from ntx.families.description import known_families, read_network
+from ntx.gguf.file import GgufFile
 from ntx.measure.sequence import feed, logits_from
 from ntx.plan.host import Contention
 from ntx.runtime import runner as runners
@@ -62,15 +63,17 @@ def test_any_share_gives_the_logits_of_resident_experts(qwen, resident, share):
 
 @pytest.mark.parametrize("backend", [pytest.param("emulated", marks=pytest.mark.full), GPU])
 @pytest.mark.parametrize("name", MIXTURES)
-def test_every_familys_misses_can_be_shared(tmp_path, name, backend):
-    family, path = known_families()[name], tmp_path / "model.gguf"
-    write_random(blueprint_of("tiny", family, family.tiny), path, "Q8_0")
+def test_every_familys_misses_can_be_shared(tiny_gguf, name, backend):
+    path = tiny_gguf(name, "Q8_0")
     expected, _ = decode(path, backend, None)
-    # A looped model magnifies rounding so much that the CPU and the GPU alone are further apart than that.
-    tolerance = max(INT8_TOLERANCE, typical_error(decode(path, "cpu", None)[0], expected))
+    network, error, tolerance = read_network(GgufFile.open(path)), worst_error, INT8_TOLERANCE
+    if any(network.runs(weight.tensor) > 1 for weight in network.weights if weight.use is Use.ROUTED):
+        # A loop magnifies rounding so much that the CPU and the GPU alone are further apart than that.
+        error = typical_error
+        tolerance = max(tolerance, error(decode(path, "cpu", None)[0], expected))
     for share in ("some of down", "some of gate and up"):
         logits, counts = decode(path, backend, caches(2, 99), rates=SHARES[share])
-        assert typical_error(logits, expected) < tolerance
+        assert error(logits, expected) < tolerance
         assert counts.cpu_bytes > 0 < counts.link_bytes
 
 
