@@ -27,19 +27,11 @@ struct Activations {
   float* scales = nullptr;   // for each 32 quants
   float* sums_32 = nullptr;  // scale * the sum of 32 quants
   float* sums_16 = nullptr;
-  int32_t* centres = nullptr;  // for each 16 quants, where kernels need them: see kCentredZero
 
   NTX_INLINE Activations part(RowRange range) const {
     const size_t at = size_t(range.first) * stride;
-    return {range.count,
-            width,
-            stride,
-            values + at,
-            quants + at,
-            scales + at / 32,
-            sums_32 + at / 32,
-            sums_16 + at / 16,
-            centres + at / 16};
+    return {range.count,      width, stride, values + at, quants + at, scales + at / 32, sums_32 + at / 32,
+            sums_16 + at / 16};
   }
   // Some whole spans of one row, as a row of their own.
   NTX_INLINE Activations stretch(int row, int first, int count) const {
@@ -51,8 +43,7 @@ struct Activations {
             quants + at,
             scales + at / 32,
             sums_32 + at / 32,
-            sums_16 + at / 16,
-            centres + at / 16};
+            sums_16 + at / 16};
   }
 };
 

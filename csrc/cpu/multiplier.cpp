@@ -21,7 +21,7 @@ void fetch(std::span<const uint8_t> bytes) {
 
 size_t Multiplier::bytes(int max_width, int max_rows, int threads) {
   const size_t count = size_t(round_up(max_width, kSpan)) * max_rows;
-  return threads * panel_bytes(max_width) + count + sizeof(float) * (count + 2 * count / 32 + 2 * count / 16);
+  return threads * panel_bytes(max_width) + count + sizeof(float) * (count + 2 * count / 32 + count / 16);
 }
 
 Multiplier::Multiplier(int max_width, int max_rows, ThreadPool& pool, const Kernels& kernels)
@@ -37,7 +37,6 @@ Multiplier::Multiplier(int max_width, int max_rows, ThreadPool& pool, const Kern
   activations_.scales = activations_.values + count;
   activations_.sums_32 = activations_.scales + count / 32;
   activations_.sums_16 = activations_.sums_32 + count / 32;
-  activations_.centres = reinterpret_cast<int32_t*>(activations_.sums_16 + count / 16);
 }
 
 void Multiplier::set_input(const Input& input, int rows, const int* chosen) {

@@ -196,7 +196,7 @@ NTX_INLINE Floats spread(__m256 eight, int first) {
 template <int Bits, int Steps>
 struct DotSum {
   Ints sum = _mm512_setzero_si512();
-  NTX_INLINE void add(int /*step*/, Ints quants, Ints activations, Ints /*start*/ = Ints{}) {
+  NTX_INLINE void add(int /*step*/, Ints quants, Ints activations) {
     sum = _mm512_dpbusd_epi32(sum, quants, activations);
   }
   NTX_INLINE Floats total() const { return _mm512_cvtepi32_ps(sum); }
@@ -246,13 +246,12 @@ struct DotSum {
   static constexpr int kNarrowSteps = lesser(Steps, Bits <= 4 ? 8 : Bits < 8 ? 1 << (7 - Bits) : 1);
   Ints narrow, wide;
 
-  // `start` goes into the first 16-bit sums, and into those after each widening.
-  NTX_INLINE void add(int step, Ints quants, Ints activations, Ints start = Ints{}) {
+  NTX_INLINE void add(int step, Ints quants, Ints activations) {
     // Two products of a whole unsigned byte would saturate, so those come signed, and lend their sign.
     Ints sum = Bits == 8
                    ? _mm256_maddubs_epi16(_mm256_abs_epi8(quants), _mm256_sign_epi8(activations, quants))
                    : _mm256_maddubs_epi16(quants, activations);
-    sum = _mm256_add_epi16(step % kNarrowSteps == 0 ? start : narrow, sum);
+    if (step % kNarrowSteps != 0) sum = _mm256_add_epi16(narrow, sum);
     const bool widens = (step + 1) % kNarrowSteps == 0;
     if (widens) sum = _mm256_madd_epi16(sum, _mm256_set1_epi16(1));
     if (widens && step >= kNarrowSteps) sum = _mm256_add_epi32(wide, sum);

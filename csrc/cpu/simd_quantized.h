@@ -12,19 +12,6 @@
 namespace ntx::cpu {
 namespace {
 
-// AVX2 adds products in 16 bits, which two of seven-bit quants fill. Eight fit, if the sum starts from a
-// centre that takes their zero off, and the magnitudes of the eight activations stay within a limit. Only a
-// group that is nearly flat exceeds it, and can well afford coarser quants.
-constexpr bool kCentres = kRegisters == 16 && !kExact;
-constexpr int kCentredBits = 7, kCentredZero = 43, kCentredLimit = INT16_MAX / kCentredZero;
-
-// In every word of a half, the sums of the two sets of eight bytes that a panel's 16-bit sums take from it.
-NTX_INLINE __m256i sum_eights(__m256i bytes) {
-  const __m256i twos = _mm256_maddubs_epi16(_mm256_set1_epi8(1), bytes);
-  const __m256i fours = _mm256_add_epi16(twos, _mm256_shuffle_epi32(twos, 0x4e));
-  return _mm256_add_epi16(fours, _mm256_shuffle_epi32(fours, 0xb1));
-}
-
 void quantize(const Activations& input, int row) {
   for (size_t at = size_t(row) * input.stride; at < size_t(row + 1) * input.stride; at += kGroup) {
     __m256 values[4], peak = _mm256_setzero_ps(), poison = peak;
@@ -33,27 +20,15 @@ void quantize(const Activations& input, int row) {
       peak = _mm256_max_ps(peak, _mm256_andnot_ps(_mm256_set1_ps(-0.0f), values[i]));
       poison += values[i] * 0.0f;
     }
-    float scale;
-    __m256i whole[4], quants;
-    const auto round_to = [&](float highest) {
-      // max() drops NaN, which must reach the logits to be noticed.
-      scale = max_lanes(peak) / highest + sum_lanes(poison);
-      const float inverse = scale > 1e-30f ? 1 / scale : 0;
-      for (int i = 0; i < 4; ++i) whole[i] = _mm256_cvtps_epi32(values[i] * inverse);
-      const __m256i packed =
-          _mm256_packs_epi16(_mm256_packs_epi32(whole[0], whole[1]), _mm256_packs_epi32(whole[2], whole[3]));
-      quants = _mm256_permutevar8x32_epi32(packed, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
-    };
-    round_to(127);
-    if constexpr (kCentres) {
-      const __m256i magnitudes = sum_eights(_mm256_abs_epi8(quants));
-      if (_mm256_movemask_epi8(_mm256_cmpgt_epi16(magnitudes, _mm256_set1_epi16(kCentredLimit)))) [[unlikely]]
-        round_to(kCentredLimit / 8);
-      const __m256i centres = _mm256_mullo_epi16(sum_eights(quants), _mm256_set1_epi16(-kCentredZero));
-      input.centres[at / 16] = _mm256_extract_epi32(centres, 0);
-      input.centres[at / 16 + 1] = _mm256_extract_epi32(centres, 4);
-    }
-    _mm256_storeu_si256(reinterpret_cast<__m256i*>(input.quants + at), quants);
+    // max() drops NaN, which must reach the logits to be noticed.
+    const float scale = max_lanes(peak) / 127 + sum_lanes(poison);
+    const float inverse = scale > 1e-30f ? 1 / scale : 0;
+    __m256i whole[4];
+    for (int i = 0; i < 4; ++i) whole[i] = _mm256_cvtps_epi32(values[i] * inverse);
+    const __m256i packed =
+        _mm256_packs_epi16(_mm256_packs_epi32(whole[0], whole[1]), _mm256_packs_epi32(whole[2], whole[3]));
+    _mm256_storeu_si256(reinterpret_cast<__m256i*>(input.quants + at),
+                        _mm256_permutevar8x32_epi32(packed, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7)));
     const float low = sum_lanes(_mm256_cvtepi32_ps(_mm256_add_epi32(whole[0], whole[1])));
     const float high = sum_lanes(_mm256_cvtepi32_ps(_mm256_add_epi32(whole[2], whole[3])));
     input.scales[at / 32] = scale;
@@ -227,9 +202,7 @@ template <int Parts, int Bits, int Tokens>
 void multiply_panel(const PanelSpan<Parts>* panel, const Activations& input, int first_token, int chain,
                     float (*out)[kPanelLanes]) {
   constexpr int kPartWeights = kGroup / Parts;
-  constexpr bool kCentred = kCentres && Bits == kCentredBits;
   const size_t stride = input.stride;
-  const int32_t* centres = input.centres + first_token * stride / 16;
   const int8_t* quants = input.quants + first_token * stride + chain * kPartWeights;
   const float* scales = input.scales + first_token * stride / kGroup;
   const float* input_sums =
@@ -241,14 +214,12 @@ void multiply_panel(const PanelSpan<Parts>* panel, const Activations& input, int
     const PanelSpan<Parts>& span = panel[part / (8 * Parts)];
     const size_t local = part % (8 * Parts);
     const auto* weights = span.quants + local * (kPartWeights / 4);
-    DotSum<kCentred ? 5 : Bits, kPartWeights / 4> dots[Tokens][kPanelVectors];  // 5 widens after eight
+    DotSum<Bits, kPartWeights / 4> dots[Tokens][kPanelVectors];
     NTX_UNROLL for (int step = 0; step < kPartWeights / 4; ++step) {
       NTX_UNROLL for (int token = 0; token < Tokens; ++token) {
         const Ints four = splat_word(quants + token * stride + 4 * step);
-        const int32_t* centre = centres + token * (stride / 16) + part * (2 / Parts) + step / 4;
-        const Ints start = kCentred ? splat_word(reinterpret_cast<const int8_t*>(centre)) : Ints{};
         NTX_UNROLL for (int v = 0; v < kPanelVectors; ++v) dots[token][v].add(
-            step, load_ints(weights[step] + v * kLanes), four, start);
+            step, load_ints(weights[step] + v * kLanes), four);
       }
     }
     NTX_UNROLL for (int token = 0; token < Tokens; ++token) {
@@ -257,7 +228,7 @@ void multiply_panel(const PanelSpan<Parts>* panel, const Activations& input, int
       NTX_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
         Floats& sum = sums[token][v];
         const auto add_offset = [&] {
-          if (!kCentred && (Bits < 8 || !kSignsWholeBytes))
+          if (Bits < 8 || !kSignsWholeBytes)
             sum = fused(input_sum, load(span.offsets[local] + v * kLanes), sum);
         };
         if (kExact) add_offset();
@@ -303,7 +274,6 @@ void multiply_quantized(const Product& product, RowRange weight_rows, const Acti
   constexpr int kParts = Span<F>::kParts;
   // Formats whose dot products are done alike share one copy of the code.
   constexpr int kBits = kRegisters == 32 ? 8 : greater(F::kBits, 4);
-  static_assert(F::kBits != kCentredBits || (F::kZero == kCentredZero && F::kMinSign == 0));
   auto* panel = reinterpret_cast<PanelSpan<kParts>*>(scratch);
   for (int row = weight_rows.first; row < end; row += kPanelLanes) {
     const RowRange rows{row, lesser(kPanelLanes, end - row)};
