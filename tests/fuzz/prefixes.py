@@ -15,7 +15,7 @@ _PIECES = {bytes([size % 251]) * KEY_BYTES: hashlib.shake_128(b"%d" % size).dige
 _CHANGE = struct.Struct("<BBHB")  # what is done, to which file, where, and with which byte
 
 
-def _change(kind, path, other, at, byte):
+def _change(kind, path, sound, other, at, byte):
     content = bytearray(path.read_bytes() if path.is_file() else b"")
     at %= len(content) + 1
     path.unlink(missing_ok=True)
@@ -29,6 +29,7 @@ def _change(kind, path, other, at, byte):
         case 3:
             content = other.read_bytes() if other.is_file() else b""
         case 4:  # whole, but of another version or prefix
+            content = bytearray(sound)  # no reader could tell earlier damage under a new checksum
             content[-44 + at % 28 : -43 + at % 28] = [byte]
             content[-16:] = xxh3_128_digest(content[:-16])
         case 5:
@@ -51,7 +52,8 @@ def prefixes(folder):
             path.unlink(missing_ok=True)
             path.write_bytes(content)
         for kind, which, at, byte in _CHANGE.iter_unpack(data[: len(data) - len(data) % _CHANGE.size][:100]):
-            _change(kind, paths[which % len(paths)], paths[byte % len(paths)], at, byte)
+            path = paths[which % len(paths)]
+            _change(kind, path, sound[path], paths[byte % len(paths)], at, byte)
         is_whole = [
             not path.is_symlink() and path.read_bytes().startswith(content) for path, content in sound.items()
         ]
@@ -66,4 +68,8 @@ def prefixes(folder):
         if not all(is_whole):
             raise NtxError("a miss")
 
-    return Target(parse, [_CHANGE.pack(6, 0, 0, 0) * 3], [_CHANGE.pack(kind, 1, 5, 2) for kind in range(6)])
+    untouched, written_anew = (
+        _CHANGE.pack(6, 0, 0, 0) * 3,
+        _CHANGE.pack(0, 0, 0, 1) + _CHANGE.pack(4, 0, 10, 0),
+    )
+    return Target(parse, [untouched, written_anew], [_CHANGE.pack(kind, 1, 5, 2) for kind in range(6)])
