@@ -17,6 +17,8 @@ cmake -S . -B "$build" -G Ninja -DCMAKE_BUILD_TYPE=RelWithDebInfo -DNTX_CUDA=OFF
 cmake --build "$build"
 rm -rf "$site/ntx" "$site/ntx_setup"
 cp -r engine/ntx ntx_setup "$site"
+# CMake would take a fresh copy of a plain module for its own, and leave it there.
+rm -f "$site"/ntx/*.so
 cmake --install "$build" --prefix "$site" >/dev/null
 
 # Under TSan, each answer of a real model takes minutes.
