@@ -151,7 +151,7 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
         "--llama-cpp", type=Path, metavar="DIR", help="where its programs are; without it, ntx alone"
     )
     parser.add_argument(
-        "--models", type=Path, required=True, metavar="DIR", help="room for 50 GB, on the drive to test"
+        "--models", type=Path, required=True, metavar="DIR", help="room for 55 GB, on the drive to test"
     )
     parser.add_argument(
         "--out",

@@ -110,7 +110,7 @@ _FAMILIES = (
     ("nemotron-3-nano", 13, True),
     ("deepseek-v3", 24, False, 9),
     ("deepseek-v4-flash", 24, False, 12),
-    ("glm-5.3-flash", 24, False, 12),
+    ("glm-5.3-flash", 24, False, 13),
 )
 _RAM = Case("ram", "llama-70b", "q4_k_m", vram=24 * GIB, decode_tokens=16)
 _QWEN = Case("qwen3-moe", "qwen3-30b-a3b", "q4_k_m", vram=8 * GIB)

@@ -18,6 +18,7 @@ from ntx.runtime import nvml
 
 _CGROUPS = Path("/sys/fs/cgroup")
 _POLL_SECONDS = 0.05
+_EXIT_SECONDS = 10
 _TIME_LIMIT = contextvars.ContextVar[float | None]("time_limit", default=None)
 
 
@@ -70,10 +71,12 @@ def run_watched(
 def _end(process: "subprocess.Popen[bytes]") -> None:
     """With its children, since a server that is left over would hold VRAM through the next case."""
     if process.poll() is None:
-        for child in psutil.Process(process.pid).children(recursive=True):
+        children = psutil.Process(process.pid).children(recursive=True)
+        for child in children:
             with contextlib.suppress(psutil.NoSuchProcess):
                 child.kill()
         process.kill()
+        psutil.wait_procs(children, _EXIT_SECONDS)  # a signal only starts their end
     process.wait()
 
 

@@ -110,5 +110,5 @@ def test_a_familys_case_has_vram_for_half_of_a_shape_with_every_kind_of_layer(ca
         imagined_network(cut_blueprint(case.model, count), case.quant) for count in (0, case.layers)
     )
     assert kinds(cut) == kinds(whole)
-    weights = sum(weight.tensor.nbytes for weight in set(cut.weights))
+    weights = sum(weight.tensor.nbytes for weight in set(replace(cut, draft_head=None).weights))
     assert GIB < case.vram - weights / 2 < 3.5 * GIB

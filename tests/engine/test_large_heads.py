@@ -7,6 +7,7 @@ import pytest
 
 from ntx.convert.synth import blueprint_of, write_random
 from ntx.families.description import known_families
+from ntx.gguf.head_file import DRAFTING_LAYERS
 from ntx.runtime.passes import NO_PARENT, PAGE_SIZE, Row
 from tests.engine.backends import (
     DEVICES,
@@ -38,7 +39,12 @@ def latent(path, quant="F16", heads=6):
     return synthetic(
         path,
         "deepseek2",
-        {"attention.key_length_mla": 96, "attention.value_length_mla": 48},
+        {
+            "attention.key_length_mla": 96,
+            "attention.value_length_mla": 48,
+            "block_count": 1,
+            DRAFTING_LAYERS: 0,
+        },
         quant,
         layers=1,
         width=64,
