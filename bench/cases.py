@@ -90,27 +90,27 @@ def _of_a_mixture(paged: Case, half_of_the_rest: int) -> Iterator[Case]:
         yield _agent(replace(case, vram=12 * GIB), f"{case.name}-agent")
 
 
-def _of_a_family(preset: str, half_gib: int, fits_24_gib: bool, layers: int = 0) -> Iterator[Case]:
+def _of_a_family(preset: str, half_gib: int, layers: int = 0) -> Iterator[Case]:
     case = Case(preset, preset, "q4_k_m", decode_tokens=32, layers=layers)
     yield _deep(replace(case, vram=half_gib * GIB), f"{preset}-half")
-    if fits_24_gib:
+    if not layers:  # the others fit 24 GiB
         yield _deep(case, f"{preset}-resident")
 
 
 # The VRAM holds half of the weights, beside a short context and 1 GiB.
 _FAMILIES = (
-    ("gemma-3-27b", 10, True),
-    ("gemma-4-26b-a4b", 10, True),
-    ("gemma-4-31b", 12, True),
-    ("glm-4.7-flash", 10, True),
-    ("inkling2-mini", 10, True),
-    ("muse-glimmer-30b", 9, True),
-    ("phi-4", 6, True),
-    ("ministral-3-8b", 4, True),
-    ("nemotron-3-nano", 13, True),
-    ("deepseek-v3", 24, False, 9),
-    ("deepseek-v4-flash", 24, False, 12),
-    ("glm-5.3-flash", 24, False, 13),
+    ("gemma-3-27b", 10),
+    ("gemma-4-26b-a4b", 10),
+    ("gemma-4-31b", 12),
+    ("glm-4.7-flash", 10),
+    ("inkling2-mini", 10),
+    ("muse-glimmer-30b", 9),
+    ("phi-4", 6),
+    ("ministral-3-8b", 4),
+    ("nemotron-3-nano", 13),
+    ("deepseek-v3", 24, 9),
+    ("deepseek-v4-flash", 24, 12),
+    ("glm-5.3-flash", 24, 13),
 )
 _RAM = Case("ram", "llama-70b", "q4_k_m", vram=24 * GIB, decode_tokens=16)
 _QWEN = Case("qwen3-moe", "qwen3-30b-a3b", "q4_k_m", vram=8 * GIB)

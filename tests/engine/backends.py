@@ -13,7 +13,7 @@ from ntx import _native
 from ntx.blocks.weights import Use
 from ntx.errors import EngineError
 from ntx.gguf.file import GgufFile
-from ntx.measure.sequence import logits_from
+from ntx.measure.sequence import feed, logits_from, sole_sequence
 from ntx.plan.loans import with_chunk_loans
 from ntx.plan.options import RuntimeOptions
 from ntx.plan.placement import Split
@@ -21,7 +21,7 @@ from ntx.plan.plan import Rings
 from ntx.plan.sharing import Sharing, fixed_sharing
 from ntx.runtime.devices import open_device
 from ntx.runtime.layout import footprint
-from ntx.runtime.passes import Row
+from ntx.runtime.passes import NO_PARENT, Row
 from ntx.runtime.runner import Runner
 from ntx.runtime.setup import prepare
 from ntx.sizes import KIB
@@ -136,6 +136,19 @@ def prefill_then_decode(runner, tokens, singles):
         runner.forward([Row(tokens[at], 0, at, at, wants_logits=True)], [list(range(runner.kv_pages))])
         logits.append(runner.logits(0))
     return np.array(logits)
+
+
+def guessed_logits(path, backend, tokens, known):
+    """The drafting head's, for the tokens after the `known` ones."""
+    rows = []
+    with load(path, backend, rows=12, mtp=True) as runner:
+        feed(runner, tokens[: known - 1])
+        feed(runner, tokens[known - 1 : known], known - 1)
+        for slot in range(known, len(tokens)):
+            row = Row(tokens[slot], 0, slot, slot, NO_PARENT, True, range(known, slot))
+            runner.forward_draft([row], sole_sequence(runner))
+            rows.append(runner.logits(0))
+    return np.array(rows)
 
 
 def _errors(logits, expected):

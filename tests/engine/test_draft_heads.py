@@ -9,20 +9,18 @@ import pytest
 
 import ntx
 from ntx.convert.converter import convert
-from ntx.convert.synth import blueprint_of, write_random
 from ntx.decode.draft.own_head import HeadDrafter
 from ntx.errors import ModelError
-from ntx.families.description import known_families, read_network
+from ntx.families.description import read_network
 from ntx.gguf.file import GgufFile
-from ntx.measure.sequence import feed
-from ntx.runtime.passes import NO_PARENT, Row, sole_sequence
-from tests.engine.backends import GPU, load, prefill_then_decode, worst_error
+from tests.engine.backends import GPU, guessed_logits, load, prefill_then_decode, worst_error
 from tests.engine.conversation import Conversation
 from tests.support.head_models import HEAD_MODELS, head_model
 from tests.support.hybrid_models import HYBRID_FAMILIES, hybrid_model
 from tests.support.layered_models import layered_model
 from tests.support.llama_cpp import draft_logits
 from tests.support.rewritten_gguf import rewritten, widened
+from tests.support.synthetic import write_tiny, write_without_choices
 from tests.support.tiny_models import VOCAB_SIZE
 
 KNOWN = 30
@@ -31,16 +29,7 @@ FULL = pytest.mark.full
 
 
 def guessed(path, backend="cpu"):
-    """The head's logits for the tokens after the known ones."""
-    rows = []
-    with load(path, backend, rows=12, mtp=True) as runner:
-        feed(runner, TOKENS[: KNOWN - 1])
-        feed(runner, TOKENS[KNOWN - 1 : KNOWN], KNOWN - 1)
-        for slot in range(KNOWN, len(TOKENS)):
-            row = Row(TOKENS[slot], 0, slot, slot, NO_PARENT, True, range(KNOWN, slot))
-            runner.forward_draft([row], sole_sequence(runner))
-            rows.append(runner.logits(0))
-    return np.array(rows)
+    return guessed_logits(path, backend, TOKENS, KNOWN)
 
 
 def in_two_files(model, folder, write=shutil.copy):
@@ -87,16 +76,10 @@ def test_own_conversion_gives_the_head_of_llama_cpps(name):
     np.testing.assert_array_equal(guessed(model.gguf()), guessed(model.gguf_by_llama_cpp("f16")))
 
 
-def synthetic(architecture, path):
-    family = known_families()[architecture]
-    write_random(blueprint_of("tiny", family, family.tiny), path, "F16")
-    return path
-
-
 @pytest.mark.parametrize("backend", ["cpu", GPU])
 @pytest.mark.parametrize("architecture", ["glm4moe", "deepseek2", "deepseek4"])
 def test_chats_with_the_heads_guesses_are_those_of_plain_passes(tmp_path, architecture, backend):
-    path = synthetic(architecture, tmp_path / "model.gguf")
+    path = write_without_choices(tmp_path / "model.gguf", architecture)
     with (
         load(path, backend, ctx=512, rows=48, sequences=2, mtp=True) as runner,
         load(path, backend, ctx=512, rows=48) as plain,
@@ -108,13 +91,13 @@ def test_chats_with_the_heads_guesses_are_those_of_plain_passes(tmp_path, archit
         assert all(each.drafted_tokens for each in talk.generations)
         assert all(each.cached_tokens for each in talk.generations[2:])
         errors = np.concatenate([talk.errors(generation, plain) for generation in talk.generations])
-    assert np.quantile(errors, 0.9) < 0.01  # a router's near-tie may turn at a few positions
+    assert errors.max() < 0.01
 
 
 @pytest.mark.parametrize("stripped", ["blk.3.", "blk.3.nextn."])
 @pytest.mark.parametrize("architecture", ["glm4moe", "deepseek2", "deepseek4"])
 def test_file_that_has_lost_its_head_runs(tmp_path, architecture, stripped):
-    whole, path = synthetic(architecture, tmp_path / "whole.gguf"), tmp_path / "model.gguf"
+    whole, path = write_tiny(tmp_path, architecture, "F16"), tmp_path / "model.gguf"
     rewritten(whole, path, lambda tensor: None if tensor.name.startswith(stripped) else tensor.data)
     with load(whole, "cpu", mtp=True) as one, load(path, "cpu", mtp=True) as other:
         assert one.network.draft_head and not other.network.draft_head
@@ -124,7 +107,7 @@ def test_file_that_has_lost_its_head_runs(tmp_path, architecture, stripped):
 @pytest.fixture
 def parted(tmp_path):
     """A synthetic file, and the same as two files in a folder."""
-    whole, folder = synthetic("deepseek2", tmp_path / "whole.gguf"), tmp_path / "parted"
+    whole, folder = write_tiny(tmp_path, "deepseek2", "F16"), tmp_path / "parted"
     folder.mkdir()
     rewritten(whole, folder / "model.gguf", lambda at: None if at.name.startswith("blk.3.") else at.data)
     rewritten(

@@ -21,12 +21,13 @@ from ntx.errors import ModelError
 from ntx.families.description import known_families
 from ntx.gguf.file import GgufFile
 from ntx.measure.sequence import feed, logits_from
-from ntx.runtime.passes import NO_PARENT, Row, sole_sequence
+from ntx.runtime.passes import Row, sole_sequence
 from tests.engine.backends import (
     DEVICES,
     GPU,
     HALF_TOLERANCE,
     KERNEL_SETS,
+    guessed_logits,
     load,
     prefill_then_decode,
     worst_error,
@@ -76,16 +77,8 @@ def test_llama_cpp_chooses_the_same_tokens(llama_cpp, tmp_path, name, writer):
 def test_drafting_head_matches_transformers(name, backend):
     model, known, guesses = hybrid_model(name), 26, 3
     tokens = TOKENS[: known + guesses]
-    with load(model.gguf_by_llama_cpp("f16"), backend, rows=12, mtp=True) as runner:
-        feed(runner, tokens[: known - 1])
-        feed(runner, tokens[known - 1 : known], known - 1)
-        ours = []
-        for slot in range(known, len(tokens)):
-            runner.forward_draft(
-                [Row(tokens[slot], 0, slot, slot, NO_PARENT, True, range(known, slot))], sole_sequence(runner)
-            )
-            ours.append(runner.logits(0))
-    assert worst_error(np.array(ours), model.draft_logits(tokens, known)[known:]) < 0.01
+    ours = guessed_logits(model.gguf_by_llama_cpp("f16"), backend, tokens, known)
+    assert worst_error(ours, model.draft_logits(tokens, known)[known:]) < 0.01
 
 
 @pytest.mark.parametrize("backend", DEVICES)

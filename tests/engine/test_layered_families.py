@@ -9,11 +9,11 @@ import pytest
 from ntx.convert.converter import convert
 from ntx.convert.synth import blueprint_of, write_random
 from ntx.families.description import known_families
-from ntx.measure.sequence import feed, logits_from
-from ntx.runtime.passes import NO_PARENT, Row, sole_sequence
+from ntx.measure.sequence import logits_from
 from tests.engine.backends import (
     HALF_TOLERANCE,
     INT8_TOLERANCE,
+    guessed_logits,
     load,
     prefill_then_decode,
     typical_error,
@@ -107,15 +107,9 @@ def test_llama_cpp_runs_synthetic_files_alike(llama_cpp, tmp_path, name):
 @pytest.mark.parametrize("name", ["nemotron", "glm5"])
 def test_drafting_head_matches_transformers_modules(name, backend):
     model, known = layered_model(name), 29
-    tokens, ours = TOKENS[: known + 4], []
-    with load(model.gguf(), backend, rows=12, mtp=True) as runner:
-        feed(runner, tokens[: known - 1])
-        feed(runner, tokens[known - 1 : known], known - 1)
-        for slot in range(known, len(tokens)):
-            row = Row(tokens[slot], 0, slot, slot, NO_PARENT, True, range(known, slot))
-            runner.forward_draft([row], sole_sequence(runner))
-            ours.append(runner.logits(0))
-    assert worst_error(np.array(ours), model.draft_logits(tokens, known)[known:]) < 0.01
+    tokens = TOKENS[: known + 4]
+    ours = guessed_logits(model.gguf(), backend, tokens, known)
+    assert worst_error(ours, model.draft_logits(tokens, known)[known:]) < 0.01
 
 
 def assert_same_model(first, second):
