@@ -16,7 +16,7 @@ def scoring(prompt, top=1, **more):
     return Request(prompt, AnswerSettings(max_tokens=9, top_logprobs=top, scores_prompt=True, **more))
 
 
-@settings(max_examples=25, deadline=None)
+@settings(max_examples=25, deadline=None, derandomize=True)
 @given(
     asked=st.lists(
         st.tuples(

@@ -2,6 +2,7 @@
 
 import functools
 import json
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -68,15 +69,27 @@ def pooling_model(name):
     return PoolingModel(name, cached_path(f"tiny/{name}", key, functools.partial(build, name)))
 
 
-def _save_encoder(name, folder):
+def _word_pieces(lowercase):
+    """Every letter, then the commonest words and endings. A trainer would number them anew in each run."""
     import tokenizers
+
+    text = tokenizers.normalizers.BertNormalizer(lowercase=lowercase).normalize_str(
+        " ".join([*_WORDS, *TEXTS])
+    )
+    words = [word for word, _ in tokenizers.pre_tokenizers.BertPreTokenizer().pre_tokenize_str(text)]
+    letters = [mark + letter for letter in sorted(set("".join(words))) for mark in ("", "##")]
+    counts = Counter(piece for word in words for piece in (word[:6], "##" + word[6:]) if piece != "##")
+    pieces = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *letters, *dict(counts.most_common())]
+    return dict(zip(dict.fromkeys(pieces), range(VOCAB_SIZE), strict=False))
+
+
+def _save_encoder(name, folder):
     import torch
     import transformers
 
     kind, settings, pooling = _ENCODERS[name]
-    trained = tokenizers.BertWordPieceTokenizer(lowercase="cased" not in name)
-    trained.train_from_iterator([evaluation_text(), *2 * TEXTS], VOCAB_SIZE, show_progress=False)
-    tokenizer = transformers.BertTokenizer(vocab=trained.get_vocab(), do_lower_case="cased" not in name)
+    lowercase = "cased" not in name
+    tokenizer = transformers.BertTokenizer(vocab=_word_pieces(lowercase), do_lower_case=lowercase)
     model_class = getattr(transformers, kind)
     model = model_class(model_class.config_class(**_ENCODER | settings)).eval()
     # transformers starts with zero biases, norms of one and flat attention, which would hide mistakes.
