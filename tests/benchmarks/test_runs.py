@@ -16,6 +16,7 @@ from ntx.convert.synth import blueprint_of, imagined_network, write_random
 from ntx.errors import NtxError
 from ntx.families.qwen3moe import FAMILY
 from ntx.sizes import GIB
+from tests.support.llama_cpp import library_1_0
 
 
 @pytest.fixture
@@ -80,6 +81,7 @@ def test_the_full_session_fits_a_deep_context():
 
 @pytest.mark.full
 def test_llama_cpp_takes_the_flags_and_the_session(run, llama_cpp):
+    library_1_0(llama_cpp)  # older ones lack some of the flags
     results = run("--cases", "agent", "8b-streams", "--only", "llama.cpp", "--llama-cpp", llama_cpp)
     assert_each_turn_reuses_the_last(results["agent"]["llama_cpp"]["turns"])
     assert list(results["8b-streams"]["llama_cpp"]["by_count"]) == ["2", "4", "8"]

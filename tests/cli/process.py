@@ -37,9 +37,10 @@ def confined_ntx(mounts, *arguments, cwd, **options):
     return ntx(*arguments, through=[*container, f'{mounts}\n"$@"', "sh"], cwd=cwd, **options)
 
 
-def start_ntx(*arguments, env=None):
+def start_ntx(*arguments, env=None, through=()):
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    return subprocess.Popen([*NTX, *map(str, arguments)], text=True, env=env or environment(), **pipes)
+    command = [*through, *NTX, *map(str, arguments)]
+    return subprocess.Popen(command, text=True, env=env or environment(), **pipes)
 
 
 def run_json(model, *arguments, **options):

@@ -66,7 +66,8 @@ def test_a_program_that_imports_the_library_keeps_its_keyboard_interrupt():
 
 
 def kill_while_writing(number, out):
-    with start_ntx("synth", "llama-1b", out) as process:
+    # Under nohup it would ignore SIGHUP, and rightly.
+    with start_ntx("synth", "llama-1b", out, through=["env", "--default-signal"]) as process:
         while not any(path.stat().st_size > 1 << 26 for path in out.parent.iterdir()):
             assert process.poll() is None, process.stderr.read()
             time.sleep(0.01)

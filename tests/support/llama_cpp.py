@@ -76,7 +76,7 @@ def perplexity(programs, model, text_file=None, *, chunks=CHUNKS, chunk_tokens=C
     return cached_value(digest("perplexity", *inputs, chunks, chunk_tokens), measure)
 
 
-def _library_1_0(programs):
+def library_1_0(programs):
     for path in (programs / "libllama.so", programs.parent / "lib/libllama.so"):
         if path.exists() and b"qwen4exp" in path.read_bytes():
             return path
@@ -85,7 +85,7 @@ def _library_1_0(programs):
 
 def draft_logits(programs, model, head, tokens, known):
     """Those of the drafting head in the file `head`, for the tokens after the `known` ones."""
-    arguments = json.dumps([*map(str, (_library_1_0(programs), model, head)), tokens, known])
+    arguments = json.dumps([*map(str, (library_1_0(programs), model, head)), tokens, known])
     python, script = Path(sys.executable), Path(__file__).with_name("llama_heads.py")
     return np.array(json.loads(run_program(python.parent, python.name, "-P", script, arguments).stdout))
 
@@ -98,7 +98,7 @@ def likeliest_tokens(programs, model, folder, count):
 
 def second_half_logprobs(programs, model, folder, count):
     """The same with log-probabilities, of which llama.cpp cuts off those more than 16 below the best."""
-    _library_1_0(programs)
+    library_1_0(programs)
     saved, window = folder / "logits", ["-c", count, "-b", count, "--chunks", 1, "-t", _threads()]
     run_program(
         programs,
