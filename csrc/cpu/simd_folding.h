@@ -26,6 +26,13 @@ NTX_INLINE void store_transposed(float (*to)[Width], int first_lane, Rows rows) 
   }
 }
 
+// As multiply_panel adds its chains, with kExact.
+NTX_INLINE float sum_in_order(__m256 chains) {
+  float sum = chains[0];
+  NTX_UNROLL for (int chain = 1; chain < 8; ++chain) sum += chains[chain];
+  return sum;
+}
+
 #ifdef __AVX512VNNI__
 
 // Word i of each quarter becomes the sum of that quarter of four[i]. Each word starts as four products.

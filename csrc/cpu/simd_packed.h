@@ -7,6 +7,7 @@
 #include <array>
 #include <type_traits>
 
+#include "cpu/simd_folding.h"
 #include "cpu/simd_span.h"
 
 namespace ntx::cpu {
@@ -203,7 +204,8 @@ struct PackedSpan<F> {
   Ints signs_[2];
 };
 
-// `input`, with a copy of its quants in `scratch` that is in the order of F's steps.
+// `input`, with a copy of its quants in `scratch` that is in the order of F's steps. With kExact, the
+// copy is followed by what kZero adds to each lane's dot product, which magnitudes leave out.
 template <class F>
 Activations in_packed_order(Activations input, uint8_t* scratch) {
   constexpr Shorts kOrder = generate_shorts([](int lane) {
@@ -225,6 +227,12 @@ Activations in_packed_order(Activations input, uint8_t* scratch) {
       steps[2 * i] = _mm256_unpacklo_epi64(front[i], back[i]);
       steps[2 * i + 1] = _mm256_unpackhi_epi64(front[i], back[i]);
     }
+    if constexpr (kExact && PackedSpan<F>::kMagnitudes) {
+      DotSum<F::kBits, kSteps> zeros;
+      NTX_UNROLL for (int step = 0; step < kSteps; ++step)
+          zeros.add(step, _mm256_set1_epi8(F::kZero), steps[step]);
+      reinterpret_cast<Ints*>(scratch + size_t(input.rows) * input.stride)[at / kHalfSpan] = zeros.wide;
+    }
   }
   input.quants = reinterpret_cast<int8_t*>(scratch);
   return input;
@@ -244,6 +252,7 @@ NTX_INLINE void dot_packed_row(const uint8_t* row, const uint8_t* soon, const Ac
     const Span<F> span(F::kCoded ? row + index * F::kBytes : span_blocks<F>(row, index, input.width, spare));
     const PackedSpan<F> packed{span.blocks};
     prefetch_span<F>(soon + index * Span<F>::kBytes);
+    [[maybe_unused]] Ints first_dots[Tokens];
     NTX_UNROLL for (int half = 0; half < 2; ++half) {
       Steps steps;
       if constexpr (F::kCoded) {
@@ -261,20 +270,35 @@ NTX_INLINE void dot_packed_row(const uint8_t* row, const uint8_t* soon, const Ac
                   kMagnitudes ? _mm256_sign_epi8(activations, steps.signs[step]) : activations);
         }
         const Floats input_scales = load(input.scales + group);
-        const Floats scales = kParts == 1 ? spread<2>(input_scales * span.scales[0], 4 * half)
-                                          : spread<2>(input_scales, 4 * half) * span.scales[half % kParts];
-        sums[token] = fused(dot.total(), scales, sums[token]);
-        if (!kMagnitudes && half < kParts) {
+        const auto add_offsets = [&](Floats& sum) {
           const float* input_sums =
               kParts == 1 ? input.sums_32 + group : input.sums_16 + 2 * group + 8 * half;
-          offset_sums[token] = fused(span.offsets[half % kParts], load(input_sums), offset_sums[token]);
+          sum = fused(span.offsets[half % kParts], load(input_sums), sum);
+        };
+        if constexpr (kExact) {
+          Ints dots = dot.wide;
+          const Ints* zeros = reinterpret_cast<const Ints*>(input.quants + size_t(Tokens) * input.stride);
+          if (kMagnitudes) dots = _mm256_add_epi32(dots, zeros[group / 4 + half]);
+          if (kParts == 1 && half == 0) {
+            first_dots[token] = dots;
+            continue;
+          }
+          if (kParts == 1) dots = _mm256_permute4x64_epi64(_mm256_hadd_epi32(first_dots[token], dots), 0xd8);
+          const Floats by_part = kParts == 1 ? input_scales : spread<2>(input_scales, 4 * half);
+          add_offsets(sums[token]);
+          sums[token] = fused(_mm256_cvtepi32_ps(dots), by_part * span.scales[half % kParts], sums[token]);
+        } else {
+          const Floats scales = kParts == 1 ? spread<2>(input_scales * span.scales[0], 4 * half)
+                                            : spread<2>(input_scales, 4 * half) * span.scales[half % kParts];
+          sums[token] = fused(dot.total(), scales, sums[token]);
+          if (!kMagnitudes && half < kParts) add_offsets(offset_sums[token]);
         }
       }
       if constexpr (F::kCoded) codes.advance(span.blocks, half);
     }
   }
   NTX_UNROLL for (int token = 0; token < Tokens; ++token) out[token] =
-      sum_lanes(sums[token] + offset_sums[token]);
+      kExact ? sum_in_order(sums[token]) : sum_lanes(sums[token] + offset_sums[token]);
 }
 
 #endif

@@ -102,8 +102,7 @@ void dot_row(const uint8_t* row, const uint8_t* soon, const Activations& input, 
   }
   NTX_UNROLL for (int token = 0; token < Tokens; ++token) {
     if constexpr (kExact) {
-      out[token] = offset_sums[token][0];
-      NTX_UNROLL for (int chain = 1; chain < 8; ++chain) out[token] += offset_sums[token][chain];
+      out[token] = sum_in_order(offset_sums[token]);
     } else {
       if constexpr (kChains == 2) sums[token][0] += sums[token][1];
       out[token] = sum_lanes(sums[token][0]) + sum_lanes(offset_sums[token]);
@@ -131,7 +130,7 @@ template <class F, int Tokens = kFewTokens>
     }
   };
 #ifndef __AVX512VNNI__
-  if constexpr (HasPackedSpan<F> && !kExact) {
+  if constexpr (HasPackedSpan<F>) {
     const Activations reordered = in_packed_order<F>(input, scratch);
     CodesIfAny<F> codes(product.weights + weight_rows.first * row_bytes, end);
     each_row([&](auto row, auto soon, auto& dots) { dot_packed_row<F>(row, soon, reordered, codes, dots); });
