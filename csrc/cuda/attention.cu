@@ -3,6 +3,7 @@
 // A block has one KV head and a tile of rows, whose query heads fill the MMAs' 16 rows together.
 // Tiled (prefill): each warp has 16 queries of its own, and all warps read the same keys.
 // Split (decode): there are only 16 queries, so the keys are shared out over warps and over blocks.
+// Chained (exact, for any number of rows): tiled, with the keys in the chains of chains.cuh.
 #include "cuda/attention_heads.cuh"
 #include "cuda/sliced_attention.h"
 #include "quant/words.h"
@@ -90,20 +91,7 @@ class BlockAttention : Task<Size> {
     if (has_own_key || !early) fetch_first();
     load_queries(fused);
 
-    for (int step = first_step; step < end_step; ++step) {
-      float scores[kWarpKeys / 8][4] = {};
-      await_copies<1>();
-      __syncthreads();
-      score(scores);
-      __syncthreads();
-      fetch(false, step + 1, end_step);
-      weigh(scores, step * kKeys + first_key());
-      await_copies<1>();
-      __syncthreads();
-      add_values(scores, step * kKeys + first_key());
-      __syncthreads();
-      fetch(true, step + 1, end_step);
-    }
+    for (int step = first_step; step < end_step; ++step) take_step(step, step + 1, end_step);
     NTX_UNROLL for (int half = 0; half < 2; ++half) totals_[half] = warp_sum<4>(totals_[half]);
     if constexpr (Split) {
       finish_split();
@@ -112,7 +100,48 @@ class BlockAttention : Task<Size> {
     }
   }
 
+  __device__ __forceinline__ void run_chains() {
+    const ChainWalk walk(arguments_.chains, this->skipped_, steps_);
+    int step = walk.start();
+    await_inputs();
+    fetch(false, step, steps_), fetch(true, step, steps_);
+    load_queries(false);
+    ChainJoin joins[2];
+    do {
+      for (bool goes_on = step < steps_; goes_on;) {
+        const int next = walk.after(step);
+        take_step(step, next, steps_);
+        goes_on = !walk.ends_chain(step), step = next;
+      }
+      NTX_UNROLL for (int half = 0; half < 2; ++half) {
+        const int query = own_query(half);
+        const float total = warp_sum<4>(totals_[half]);
+        if (query < queries_) {
+          joins[half].take(arguments_.attention, arguments_.chains, {row_of(query), head_of(query)},
+                           peaks_[half], total, step == steps_, lane_index() % 4 == 0,
+                           [&](auto visit) { each_pair(half, visit); });
+        }
+        restart(half, sums_, peaks_[half], totals_[half]);
+      }
+    } while (step < steps_);
+  }
+
  private:
+  __device__ __forceinline__ void take_step(int step, int next, int end_step) {
+    float scores[kWarpKeys / 8][4] = {};
+    await_copies<1>();
+    __syncthreads();
+    score(scores);
+    __syncthreads();
+    fetch(false, next, end_step);
+    weigh(scores, step * kKeys + first_key());
+    await_copies<1>();
+    __syncthreads();
+    add_values(scores, step * kKeys + first_key());
+    __syncthreads();
+    fetch(true, next, end_step);
+  }
+
   static __device__ __forceinline__ uint8_t* keys() { return shared_memory(); }
   static __device__ __forceinline__ uint8_t* values() { return shared_memory() + kStepBytes; }
   static __device__ __forceinline__ int first_key() { return Split ? warp_index() * kWarpKeys : 0; }
@@ -215,7 +244,7 @@ class BlockAttention : Task<Size> {
     }
   }
 
-  // Turns scores into weights, and fades what has been summed so far if the peak has risen.
+  // Turns the scores of the keys that a query sees into weights.
   __device__ __forceinline__ void weigh(float (&scores)[kWarpKeys / 8][4], int first_slot) {
     NTX_UNROLL for (int half = 0; half < 2; ++half) {
       const auto score = [&](int i) -> float& { return scores[i / 2][2 * half + i % 2]; };
@@ -233,15 +262,7 @@ class BlockAttention : Task<Size> {
           if (!(chosen >> i / 2 * 2 & 1)) score(i) = -INFINITY;
         }
       }
-      float peak = peaks_[half];
-      NTX_UNROLL for (int i = 0; i < kWarpKeys / 4; ++i) peak = fmaxf(peak, score(i));
-      peak = warp_max<4>(peak);
-      const float fade = power_of_two(peaks_[half] - peak);
-      peaks_[half] = peak;
-      totals_[half] *= fade;
-      NTX_UNROLL for (int i = 0; i < kWarpKeys / 4; ++i) totals_[half] += score(i) =
-          power_of_two(score(i) - peak);
-      NTX_UNROLL for (int i = 0; i < Size / 4; ++i) sums_[i / 2][2 * half + i % 2] *= fade;
+      soften(half, scores, sums_, peaks_[half], totals_[half]);
     }
   }
 
@@ -279,16 +300,23 @@ class BlockAttention : Task<Size> {
     }
   }
 
-  __device__ __forceinline__ void write_sums(float* to, int half, float factor) const {
+  // The lane's sums for one of its queries, by twos, with their place in the head.
+  template <class Visit>
+  __device__ __forceinline__ void each_pair(int half, Visit visit) const {
     NTX_UNROLL for (int i = 0; i < Size / 8; ++i) {
-      float2* pairs = reinterpret_cast<float2*>(to);
       if constexpr (Quantized) {
-        pairs[i / 2 * 8 + lane_index() % 4 * 2 + i % 2] = {sums_[i / 2 * 2][2 * half + i % 2] * factor,
-                                                           sums_[i / 2 * 2 + 1][2 * half + i % 2] * factor};
+        visit(i / 2 * 8 + lane_index() % 4 * 2 + i % 2,
+              float2{sums_[i / 2 * 2][2 * half + i % 2], sums_[i / 2 * 2 + 1][2 * half + i % 2]});
       } else {
-        pairs[4 * i + lane_index() % 4] = {sums_[i][2 * half] * factor, sums_[i][2 * half + 1] * factor};
+        visit(4 * i + lane_index() % 4, float2{sums_[i][2 * half], sums_[i][2 * half + 1]});
       }
     }
+  }
+
+  __device__ __forceinline__ void write_sums(float* to, int half, float factor) const {
+    each_pair(half, [&](int at, float2 two) {
+      reinterpret_cast<float2*>(to)[at] = {two.x * factor, two.y * factor};
+    });
   }
 
   __device__ __forceinline__ void finish_tile() const {
@@ -332,6 +360,14 @@ __global__ void __launch_bounds__(kThreads, Size > 128 ? 1 : 0)
   BlockAttention<Size, Split, Quantized>(arguments).run();
 }
 
+// The grid is (tiles, KV heads, chains that go side by side).
+template <int Size, bool Quantized>
+__global__ void __launch_bounds__(kThreads, Size > 128 ? 1 : 0)
+    chained_kernel(const AttentionArguments arguments) {
+  let_next_kernel_start();
+  BlockAttention<Size, false, Quantized>(arguments).run_chains();
+}
+
 // The grid is (tiles, KV heads, queries).
 template <int Size>
 __global__ void __launch_bounds__(kWarp* kWarp)
@@ -355,7 +391,7 @@ __global__ void join_kernel(const JoinArguments arguments) {
 }
 
 template <int Size, bool Quantized>
-void launch_sized(Stream& stream, int multiprocessors, const AttentionArguments& arguments) {
+void launch_sized(Stream& stream, int multiprocessors, AttentionArguments arguments) {
   const KvShape& shape = arguments.attention.shape;
   const AttentionPlan& plan = arguments.plan;
   if (arguments.attention.only_reads) {
@@ -366,10 +402,18 @@ void launch_sized(Stream& stream, int multiprocessors, const AttentionArguments&
   }
   if (arguments.attention.only_stores) return;
   dim3 grid(plan.tile_count, shape.kv_heads);
-  if (!plan.split) {
-    return stream.launch(attention_kernel<Size, false, Quantized>,
-                         {grid, kThreads, BlockAttention<Size, false, Quantized>::kSharedBytes}, arguments);
+  constexpr size_t kTiledBytes = BlockAttention<Size, false, Quantized>::kSharedBytes;
+  if (arguments.attention.exact) {
+    const int rows = arguments.pass.row_count;
+    arguments.chains =
+        Chains::of(arguments.attention, rows, plan.tile_count * shape.kv_heads, shape.kv_heads,
+                   kBlocksPerMultiprocessor * multiprocessors, multiprocessors, arguments.scratch.parts);
+    grid.z = arguments.chains.side_by_side();
+    stream.launch(chained_kernel<Size, Quantized>, {grid, kThreads, kTiledBytes}, arguments);
+    return launch_join_chains(stream, rows, arguments.attention, arguments.chains);
   }
+  if (!plan.split)
+    return stream.launch(attention_kernel<Size, false, Quantized>, {grid, kThreads, kTiledBytes}, arguments);
   using Block = BlockAttention<Size, true, Quantized>;
   const int splits = grid.z =
       greater(1, lesser(kMaxSplits, kBlocksPerMultiprocessor * multiprocessors / int(grid.x * grid.y)));
@@ -387,6 +431,7 @@ void load_sized() {
   load_kernel(splits_kernel<Size>);
   load_kernel(attention_kernel<Size, false, Quantized>);
   load_kernel(attention_kernel<Size, true, Quantized>);
+  load_kernel(chained_kernel<Size, Quantized>);
 }
 
 }  // namespace

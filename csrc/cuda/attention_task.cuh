@@ -1,7 +1,7 @@
 // For attention.cu: what a block attends over, and how the parts of a softmax are joined.
 #pragma once
 
-#include "cuda/block.cuh"
+#include "cuda/chains.cuh"
 
 namespace ntx::cuda {
 namespace {
@@ -9,13 +9,13 @@ namespace {
 constexpr int kQueries = 16;     // in a warp
 constexpr int kPartsAtOnce = 4;  // that a warp joins, with all their loads in flight
 constexpr int kMaxSplits = kPartsAtOnce * kWarp;
-constexpr float kNoPeak = -1e30f;  // finite, so that a step with nothing visible changes nothing
 
 struct AttentionArguments {
   PassView pass;
   AttentionPlan plan;
   Attention attention;
   SplitScratch scratch;
+  Chains chains = {};
 
   __device__ __forceinline__ uint8_t* tile(const RowView& view, int slot, int kv_head, bool of_values) const {
     return pass.pages[view.table + slot / kPageSize].layer(attention.layer_offset) +
@@ -102,12 +102,8 @@ class Task {
   }
   // What turns a query's sums into its result. So many lanes have the query.
   __device__ __forceinline__ float final_factor(int query, float peak, float total, int lanes) const {
-    const Attention& attention = arguments_.attention;
-    const int head = head_of(query);
-    if (attention.sinks) total += power_of_two(attention.sinks[head] * kLog2E - peak);
-    if (attention.log_totals && lane_index() % lanes == 0)
-      attention.log_totals[row_of(query) * attention.shape.heads + head] = peak / kLog2E + logf(total);
-    return 1 / total;
+    return Query{row_of(query), head_of(query)}.final_factor(arguments_.attention, peak, total,
+                                                             lane_index() % lanes == 0);
   }
   __device__ __forceinline__ void finish(int query, const Joined<Size>& joined) const {
     joined.write(out(query), final_factor(query, joined.peak, joined.total, kWarp));

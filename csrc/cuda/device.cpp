@@ -48,6 +48,7 @@ class CudaDevice final : public Device {
     load_gemm_kernels();
     load_attention_kernels();
     load_sliced_attention_kernels();
+    load_chain_kernels();
     load_by_head_kernels();
     load_kv_move_kernels();
     load_sampling_kernels();

@@ -48,7 +48,7 @@ struct CudaExecutor::Offsets {
     scales = take(scale_count(demands) * sizeof(float));
     parts =
         take(std::max({gemm_parts_bytes(card.multiprocessors), attention_parts_bytes(card.multiprocessors),
-                       sliced_parts_bytes(card.multiprocessors, demands.groups)}));
+                       chain_parts_bytes(card.multiprocessors)}));
     counters = take(kCounters * sizeof(unsigned));
     index_scores = take(index_score_bytes(demands));
   }
@@ -260,12 +260,10 @@ void CudaExecutor::multiply(std::span<const Product> products) {
   for (const Product& product : products) {
     require(reinterpret_cast<uintptr_t>(product.weights) % 16 == 0, "weights on the GPU are 16-byte aligned");
     const bool quantized = block_shape(product.type).quantized();
-    const bool integers = quantized && (input_.rows <= kFewRows || demands_.exact);
+    const bool integers = quantized && input_.rows <= kFewRows && !demands_.exact;
     (integers ? for_integers : for_gemm[quantized && card_.prefers_bytes]).push_back(product);
   }
-  if (!for_integers.empty() && demands_.exact) {
-    multiply_exactly(for_integers);
-  } else if (!for_integers.empty() && input_.rows == 1 && gemv_fits(input_.width)) {
+  if (!for_integers.empty() && input_.rows == 1 && gemv_fits(input_.width)) {
     if (gemv_wants_image(input_) && !std::exchange(image_ready_, true))
       launch_gate_for_gemv(stream_, input_, image_);
     launch_gemv(stream_, card_, input_, image_, for_integers);
@@ -277,26 +275,7 @@ void CudaExecutor::multiply(std::span<const Product> products) {
     if (for_gemm[bytes].empty()) continue;
     const GemmInput prepared = gemm_input_.in_bytes(bytes);
     if (std::exchange(gemm_input_in_bytes_, bytes) != bytes) launch_gemm_input(stream_, input_, prepared);
-    launch_gemm(stream_, card_, input_, prepared, total_outputs_, for_gemm[bytes],
-                demands_.exact ? SplitScratch{} : split_);
-  }
-}
-
-// One kernel for any number of rows, which it takes a few at a time.
-void CudaExecutor::multiply_exactly(std::vector<Product> products) {
-  InputView input = input_;
-  for (int done = 0; done < input_.rows; done += kFewRows) {
-    input.rows = lesser(kFewRows, input_.rows - done);
-    if (input_.rows > kFewRows || !std::exchange(image_ready_, true))
-      launch_image_for_few_rows(stream_, input, image_);
-    launch_few_rows(stream_, card_, input, image_, products);
-    for (Product& product : products) product.out += size_t(kFewRows) * product.out_stride;
-    if (input.chosen) {
-      input.chosen += kFewRows;
-    } else {
-      input.values += size_t(kFewRows) * input.width;
-      if (input.up) input.up += size_t(kFewRows) * input.width;
-    }
+    launch_gemm(stream_, card_, input_, prepared, total_outputs_, for_gemm[bytes], split_, demands_.exact);
   }
 }
 

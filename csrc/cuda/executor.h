@@ -62,7 +62,6 @@ class CudaExecutor final : public Executor {
   };
 
   void upload(const Pass& pass);
-  void multiply_exactly(std::vector<Product> products);
   void repeat(const Pass& pass, const std::function<void()>& operations);
   void replay(const Shape& shape, const std::function<void()>& operations);
 

@@ -52,6 +52,11 @@ struct CudaExperts::Stage {
     const size_t bytes = block_shape(products.types[0]).bytes_for(input.width) * products.outputs;
     return std::clamp(int(kMostRereadBytes / bytes), 1, kMostPickedRows);
   }
+  InputView all_rows(const PassView& pass) const {
+    InputView all = input;
+    all.rows = pass.row_count;
+    return all;
+  }
   InputView input_of(const ExpertWork& work, RowRange places) const {
     InputView own = input;
     own.rows = places.count;
@@ -113,25 +118,43 @@ void CudaExperts::multiply(const Stage& stage, const ExpertWork& work, std::span
 void CudaExperts::multiply_grouped(const Stage& stage, const ExpertWork& work,
                                    std::span<const ExpertJob> jobs) {
   const int width = stage.input.width;
-  const GemmInput prepared = scratch_.gemm_input.in_bytes(card_.prefers_bytes && stage.quantized());
+  const GemmInput prepared = gemm_input(stage);
   if (!stage.products.by_place()) {
-    InputView all = stage.input;
-    all.rows = pass_.row_count;
-    launch_gemm_input(stream_, all, prepared);
+    launch_gemm_input(stream_, stage.all_rows(pass_), prepared);
     return launch_grouped_gemm(stream_, {prepared, width, work.rows, 0}, stage.products, jobs);
   }
-  const int most = lesser(scratch_.scale_count, gemm_rows_within(scratch_.fragment_bytes, width));
   while (!jobs.empty()) {
     const std::span before = jobs;
-    const RowRange run = take_run(jobs, most);
+    const RowRange run = take_run(jobs, most_prepared_rows(stage));
     launch_gemm_input(stream_, stage.input_of(work, run), prepared);
     launch_grouped_gemm(stream_, {prepared, width, nullptr, run.first}, stage.products,
                         before.first(before.size() - jobs.size()));
   }
 }
 
+void CudaExperts::multiply_picked_exactly(const Stage& stage, const ExpertWork& work,
+                                          const PickedExperts& picked) {
+  const GemmInput prepared = gemm_input(stage);
+  const bool by_place = stage.products.by_place();
+  const int places = pass_.row_count * picked.active, most = by_place ? most_prepared_rows(stage) : places;
+  for (int first = 0; first < places; first += most) {
+    const RowRange run{first, lesser(most, places - first)};
+    launch_gemm_input(stream_, by_place ? stage.input_of(work, run) : stage.all_rows(pass_), prepared);
+    launch_picked_gemm(stream_, {prepared, stage.input.width, nullptr, first}, stage.products, picked,
+                       run.count);
+  }
+}
+
+GemmInput CudaExperts::gemm_input(const Stage& stage) const {
+  return scratch_.gemm_input.in_bytes(card_.prefers_bytes && stage.quantized());
+}
+
+int CudaExperts::most_prepared_rows(const Stage& stage) const {
+  return lesser(scratch_.scale_count, gemm_rows_within(scratch_.fragment_bytes, stage.input.width));
+}
+
 int CudaExperts::most_picked_rows(const ExpertWork& work) const {
-  return exact_ ? 0 : lesser(Stage::expanding(work).most_rereads(), Stage::contracting(work).most_rereads());
+  return lesser(Stage::expanding(work).most_rereads(), Stage::contracting(work).most_rereads());
 }
 
 void CudaExperts::run_picked(const ExpertWork& work, const PickedExperts& picked) {
@@ -140,6 +163,7 @@ void CudaExperts::run_picked(const ExpertWork& work, const PickedExperts& picked
 }
 
 void CudaExperts::run_dealt(const ExpertWork& work, const MissWork& misses) {
+  require(!exact_ || !misses.served, "the CPU has no share in an exact pass");
   const PickedExperts dealt{misses.dealt, nullptr, misses.active, 0};
   launch_pull(stream_, card_, misses);
   expand_picked(work, dealt);
@@ -149,6 +173,7 @@ void CudaExperts::run_dealt(const ExpertWork& work, const MissWork& misses) {
 
 void CudaExperts::expand_picked(const ExpertWork& work, const PickedExperts& picked) {
   const Stage stage = Stage::expanding(work);
+  if (exact_) return multiply_picked_exactly(stage, work, picked);
   const size_t row_bytes = block_shape(work.types[kDown]).bytes_for(work.ffn_width);
   const int places = pass_.row_count * picked.active;
   const bool fetches_down = places * row_bytes * work.width <= kMostRereadBytes;
@@ -160,6 +185,7 @@ void CudaExperts::contract_picked(const ExpertWork& work, const PickedExperts& p
   const Stage stage = Stage::contracting(work);
   const int places = pass_.row_count * picked.active;
   if (!work.activation.is_fused()) launch_rowwise(stream_, places, {{work.gating(0)}}, exact_);
+  if (exact_) return multiply_picked_exactly(stage, work, picked);
   launch_picked_gemv(stream_, card_, stage.input, stage.products, picked, places, 0);
 }
 

@@ -41,12 +41,15 @@ class CudaExperts final : public DeviceRouting {
   void contract_picked(const ExpertWork& work, const PickedExperts& picked);
   void multiply(const Stage& stage, const ExpertWork& work, std::span<const ExpertJob> jobs);
   void multiply_grouped(const Stage& stage, const ExpertWork& work, std::span<const ExpertJob> jobs);
+  void multiply_picked_exactly(const Stage& stage, const ExpertWork& work, const PickedExperts& picked);
+  GemmInput gemm_input(const Stage& stage) const;
+  int most_prepared_rows(const Stage& stage) const;
 
   Stream& stream_;
   const Card& card_;
   const PassView& pass_;
   const Patience& patience_;
-  const bool exact_;  // every pass then takes the kernel of long ones
+  const bool exact_;  // every pass then takes the arithmetic of long ones
   const Scratch scratch_;
 };
 

@@ -1,4 +1,7 @@
 // Many rows of activations times weights of any format, on tensor cores.
+//
+// A sum may be cut into splits, which are added in their order. That gives the same bits whether each has a
+// block of its own, or one block takes them in turn.
 #include "cuda/format_sets.h"
 #include "cuda/gemm_bytes.cuh"
 
@@ -42,14 +45,14 @@ __device__ __forceinline__ bool join_splits(const SplitScratch& scratch, Sums<Oc
 
 // The grid is (token tiles, row tiles, splits). Shared memory: two steps of fragments, the warps' stages,
 // then a codebook.
-template <class Arithmetic, FormatSet Set, int Octets>
+template <class Arithmetic, FormatSet Set, int Octets, bool InTurn = false>
 __global__ void __launch_bounds__(kThreads, blocks_per_multiprocessor(Octets))
     gemm_kernel(const GemmArguments arguments) {
   let_next_kernel_start();
   constexpr int kOctetBytes = Arithmetic::kOctetBytes, kStepBytes = Octets * kOctetBytes;
   const int steps = ceil_div(arguments.width, kDepth);
   const int first_step = blockIdx.z * arguments.split_steps;
-  const int end_step = lesser(steps, first_step + arguments.split_steps);
+  const int end_step = InTurn ? steps : lesser(steps, first_step + arguments.split_steps);
 
   const auto first_row = [](int block) {
     return block * kBlockRows + warp_index() * kWarpRows + lane_index() / 4;
@@ -84,7 +87,8 @@ __global__ void __launch_bounds__(kThreads, blocks_per_multiprocessor(Octets))
   fetch_fragments(first_step);
   commit_copies();
 
-  Sums<Octets> sums = {};
+  Sums<Octets> sums = {}, split_sums = {};
+  int split_end = arguments.split_steps;
   for (int step = first_step; step < end_step; ++step) {
     await_copies<0>();
     __syncthreads();
@@ -94,9 +98,16 @@ __global__ void __launch_bounds__(kThreads, blocks_per_multiprocessor(Octets))
       rows.unpack<F>(step, end_step, shared_table(arguments.table_offset), operand);
     });
     commit_copies();
-    operand.template multiply<Octets>(shared_memory() + step % 2 * kStepBytes, sums);
+    operand.template multiply<Octets>(shared_memory() + step % 2 * kStepBytes, InTurn ? split_sums : sums);
+    if (InTurn && step + 1 == lesser(split_end, steps)) {
+      split_end += arguments.split_steps;
+      NTX_UNROLL for (int i = 0; i < 8 * Octets; ++i) {
+        float& part = split_sums[i / 8][i / 4 % 2][i % 4];
+        sums[i / 8][i / 4 % 2][i % 4] += part, part = 0;
+      }
+    }
   }
-  if (gridDim.z > 1 && !join_splits<Octets>(arguments.scratch, sums)) return;
+  if (!InTurn && gridDim.z > 1 && !join_splits<Octets>(arguments.scratch, sums)) return;
 
   // Looked up again, so that it takes no registers during the loop.
   const ProductList::Share share = arguments.list.find(opaque(blockIdx.y));
@@ -125,22 +136,50 @@ __global__ void __launch_bounds__(kThreads, blocks_per_multiprocessor(Octets))
   }
 }
 
-// They are all quantised, so fewer rows go to few_rows.cu.
-constexpr int kFewestExtendedOctets = 4;
+struct Kernel {
+  bool bytes;
+  FormatSet set;
+  int octets;
+  bool in_turn;
+  void (*run)(GemmArguments);
+};
 
-template <class Visit>
-void for_each_kernel(Visit visit) {
-  constexpr FormatSet kBasic = FormatSet::kBasic, kExtended = FormatSet::kExtended;
-  visit(false, kBasic, 1, gemm_kernel<Halves, kBasic, 1>);
-  visit(false, kBasic, 2, gemm_kernel<Halves, kBasic, 2>);
-  visit(false, kBasic, 4, gemm_kernel<Halves, kBasic, 4>);
-  visit(false, kBasic, 8, gemm_kernel<Halves, kBasic, 8>);
-  visit(false, kBasic, kMaxOctets, gemm_kernel<Halves, kBasic, kMaxOctets>);
-  visit(false, kExtended, kFewestExtendedOctets, gemm_kernel<Halves, kExtended, kFewestExtendedOctets>);
-  visit(false, kExtended, 8, gemm_kernel<Halves, kExtended, 8>);
-  visit(false, kExtended, kMaxOctets, gemm_kernel<Halves, kExtended, kMaxOctets>);
-  visit(true, kBasic, Bytes::kOctets, gemm_kernel<Bytes, kBasic, Bytes::kOctets>);
-  visit(true, kExtended, Bytes::kOctets, gemm_kernel<Bytes, kExtended, Bytes::kOctets>);
+template <class Arithmetic, FormatSet Set, int Octets, bool InTurn = false>
+constexpr Kernel kKernel{std::is_same_v<Arithmetic, Bytes>, Set, Octets, InTurn,
+                         gemm_kernel<Arithmetic, Set, Octets, InTurn>};
+
+constexpr FormatSet kBasic = FormatSet::kBasic, kExtended = FormatSet::kExtended;
+constexpr int kInTurnOctets = kMaxOctets / 2;  // since it has two sets of sums
+
+// By rising size. Quantised weights come here with a few rows only in exact passes.
+constexpr Kernel kKernels[] = {
+    kKernel<Halves, kBasic, 1>,
+    kKernel<Halves, kBasic, 2>,
+    kKernel<Halves, kBasic, 4>,
+    kKernel<Halves, kBasic, 8>,
+    kKernel<Halves, kBasic, kMaxOctets>,
+    kKernel<Halves, kExtended, 1>,
+    kKernel<Halves, kExtended, 4>,
+    kKernel<Halves, kExtended, 8>,
+    kKernel<Halves, kExtended, kMaxOctets>,
+    kKernel<Bytes, kBasic, 1>,
+    kKernel<Bytes, kBasic, Bytes::kOctets>,
+    kKernel<Bytes, kExtended, 1>,
+    kKernel<Bytes, kExtended, Bytes::kOctets>,
+    kKernel<Halves, kBasic, kInTurnOctets, true>,
+    kKernel<Halves, kExtended, kInTurnOctets, true>,
+    kKernel<Bytes, kBasic, kInTurnOctets, true>,
+    kKernel<Bytes, kExtended, kInTurnOctets, true>,
+};
+
+// The smallest that takes so many rows at once, or else the largest.
+const Kernel& kernel_for(bool bytes, FormatSet set, int rows, bool in_turn) {
+  const Kernel* found = nullptr;
+  for (const Kernel& each : kKernels) {
+    if (each.bytes != bytes || each.set != set || each.in_turn != in_turn) continue;
+    if (!found || found->octets * kOctet < rows) found = &each;
+  }
+  return *found;
 }
 
 constexpr int kMostBlocksPerMultiprocessor = blocks_per_multiprocessor(1);
@@ -170,42 +209,45 @@ int choose_split_steps(int multiprocessors, int slots, int octets, int tiles, in
 
 void launch_set(FormatSet set, Stream& stream, const Card& card, const InputView& input,
                 const GemmInput& prepared, int total_outputs, std::span<const Product> products,
-                const SplitScratch& scratch) {
-  const int multiprocessors = card.multiprocessors;
+                const SplitScratch& scratch, bool exact) {
   const int octet_bytes = prepared.bytes ? Bytes::kOctetBytes : Halves::kOctetBytes;
-  int octets = set == FormatSet::kBasic ? 1 : kFewestExtendedOctets;
-  while (octets < kMaxOctets && octets * kOctet < input.rows) octets *= 2;
-  if (prepared.bytes) octets = Bytes::kOctets;
-  const int steps = ceil_div(input.width, kDepth);
-  // Each product can end in a partial tile.
-  const int most_tiles = (total_outputs / kBlockRows + kMaxProducts) * ceil_div(input.rows, octets * kOctet);
-  const int whole_tiles = ceil_div(total_outputs, kBlockRows) * ceil_div(input.rows, octets * kOctet);
-  int split_steps = !scratch.parts
-                        ? round_up(steps, 2)
-                        : choose_split_steps(multiprocessors, blocks_at_once(card, octets, octet_bytes),
-                                             octets, whole_tiles, steps);
-  const size_t tile_bytes = size_t(kBlockRows) * octets * kOctet * sizeof(float);
-  while (split_steps < steps &&
-         most_tiles * ceil_div(steps, split_steps) * tile_bytes > gemm_parts_bytes(multiprocessors)) {
-    split_steps += 2;
-  }
+  const int steps = ceil_div(input.width, kDepth), row_tiles = ceil_div(total_outputs, kBlockRows);
+  const auto token_tiles = [](int rows, int octets) { return ceil_div(rows, octets * kOctet); };
+  const auto has_room = [&](int rows, int octets, int split_steps) {
+    // Each product can end in a partial tile.
+    const size_t tiles = (total_outputs / kBlockRows + kMaxProducts) * size_t(token_tiles(rows, octets));
+    return tiles * ceil_div(steps, split_steps) * kBlockRows * octets * kOctet * sizeof(float) <=
+           gemm_parts_bytes(card.multiprocessors);
+  };
+  const auto split_steps_for = [&](int rows) {
+    const int octets = kernel_for(prepared.bytes, set, rows, false).octets;
+    int chosen = choose_split_steps(card.multiprocessors, blocks_at_once(card, octets, octet_bytes), octets,
+                                    row_tiles * token_tiles(rows, octets), steps);
+    while (chosen < steps && !has_room(rows, octets, chosen)) chosen += 2;
+    return chosen;
+  };
+  // Every exact pass cuts its sums as suits one row.
+  const int split_steps = split_steps_for(exact ? 1 : input.rows);
+  const int widest = kernel_for(prepared.bytes, set, input.rows, false).octets;
+  const bool fills_card = row_tiles * token_tiles(input.rows, kInTurnOctets) >= card.multiprocessors;
+  const bool in_turn = exact && split_steps < steps &&
+                       ((input.rows > kOctet && fills_card) || !has_room(input.rows, widest, split_steps));
+  const Kernel* kernel = &kernel_for(prepared.bytes, set, input.rows, in_turn);
 
   int stage_bytes = 0;
   for (const Product& product : products) stage_bytes = greater(stage_bytes, warp_stage_bytes(product.type));
-  const auto table_offset = [&] { return 2 * octets * octet_bytes + kWarps * stage_bytes; };
+  const auto table_offset = [&] { return 2 * kernel->octets * octet_bytes + kWarps * stage_bytes; };
   const auto shared_bytes = [&] { return size_t(table_offset() + shared_table_bytes(products)); };
-  while (shared_bytes() > kSharedLimit) octets /= 2;  // F32 weights; narrower tiles change no result
+  // F32 weights. Narrower tiles change no result.
+  if (shared_bytes() > kSharedLimit) kernel = &kernel_for(false, set, kMaxOctets / 2 * kOctet, in_turn);
 
   const ProductList list =
       list_products(products, [](const Product& each) { return ceil_div(each.rows, kBlockRows); });
-  const dim3 grid(ceil_div(input.rows, octets * kOctet), list.blocks(), ceil_div(steps, split_steps));
+  const dim3 grid(token_tiles(input.rows, kernel->octets), list.blocks(),
+                  in_turn ? 1 : ceil_div(steps, split_steps));
   require(grid.z == 1 || grid.x * grid.y <= kCounters, "too many split tiles");
-  for_each_kernel([&](bool bytes, FormatSet formats, int size, auto kernel) {
-    if (bytes != prepared.bytes || formats != set || size != octets) return;
-    stream.launch(
-        kernel, {grid, kThreads, shared_bytes()},
-        {list, prepared, scratch, input.rows, input.width, split_steps, stage_bytes, table_offset()});
-  });
+  stream.launch(kernel->run, {grid, kThreads, shared_bytes()},
+                {list, prepared, scratch, input.rows, input.width, split_steps, stage_bytes, table_offset()});
 }
 
 }  // namespace
@@ -216,15 +258,16 @@ size_t gemm_parts_bytes(int multiprocessors) {
 }
 
 void launch_gemm(Stream& stream, const Card& card, const InputView& input, const GemmInput& prepared,
-                 int total_outputs, std::span<const Product> products, const SplitScratch& scratch) {
+                 int total_outputs, std::span<const Product> products, const SplitScratch& scratch,
+                 bool exact) {
   launch_by_set(products, [&](FormatSet set, std::span<const Product> chosen) {
-    launch_set(set, stream, card, input, prepared, total_outputs, chosen, scratch);
+    launch_set(set, stream, card, input, prepared, total_outputs, chosen, scratch, exact);
   });
 }
 
 void load_gemm_kernels() {
   load_gemm_input_kernels();
-  for_each_kernel([](bool, FormatSet, int, auto kernel) { load_kernel(kernel); });
+  for (const Kernel& kernel : kKernels) load_kernel(kernel.run);
 }
 
 }  // namespace ntx::cuda

@@ -77,9 +77,10 @@ struct GemmInput {
 size_t gemm_fragment_bytes(int rows, int width);
 size_t gemm_parts_bytes(int multiprocessors);
 void launch_gemm_input(Stream& stream, const InputView& input, const GemmInput& out);
-// Without room for `scratch.parts`, no sum is split.
+// If `exact`, an output's bits do not depend on the other rows of input.
 void launch_gemm(Stream& stream, const Card& card, const InputView& input, const GemmInput& prepared,
-                 int total_outputs, std::span<const Product> products, const SplitScratch& scratch);
+                 int total_outputs, std::span<const Product> products, const SplitScratch& scratch,
+                 bool exact);
 
 // For one group of layers.
 struct AttentionPlan {
@@ -96,6 +97,7 @@ constexpr int kMaxHeadsPerKv = 16;
 std::vector<RowRange> plan_attention(const KvShape& shape, const Pass& pass, int multiprocessors, bool exact,
                                      AttentionPlan& plan);
 size_t attention_parts_bytes(int multiprocessors);
+size_t chain_parts_bytes(int multiprocessors);
 void launch_attention(Stream& stream, int multiprocessors, const PassView& pass, const AttentionPlan& plan,
                       const Attention& attention, const SplitScratch& scratch);
 void launch_join_attention(Stream& stream, int rows, const Attention& attention, const float* other);
@@ -142,6 +144,7 @@ void load_gemm_kernels();
 void load_gemm_input_kernels();
 void load_attention_kernels();
 void load_sliced_attention_kernels();
+void load_chain_kernels();
 void load_by_head_kernels();
 void load_kv_move_kernels();
 void load_sampling_kernels();

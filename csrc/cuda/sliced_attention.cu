@@ -1,21 +1,18 @@
 // A block has 16 queries of one KV head, and goes through their keys a page at a time. Each warp has a slice
 // of the head's values: the warps add up their parts of the scores, and each then sums its own slice of the
-// result.
+// result. The pages are the steps of chains.cuh.
 #include "cuda/sliced_attention.h"
 
 #include <numeric>
 
 #include "base/half.h"
-#include "cuda/block.cuh"
+#include "cuda/chains.cuh"
 
 namespace ntx::cuda {
 namespace {
 
 constexpr int kQueries = 16;
-constexpr int kMaxSplits = 32;
 constexpr int kPreparingWarps = 4;
-constexpr int kPartExtra = 4;      // floats after a part's sums: its peak and its total
-constexpr float kNoPeak = -1e30f;  // finite, so that a page with nothing visible changes nothing
 
 // With a Listing, a block's queries are of one row, and its "pages" are runs of the list.
 enum class Keys { kPlain, kBiased, kListed };
@@ -24,8 +21,8 @@ struct SlicedArguments {
   PassView pass;
   AttentionPlan plan;
   Attention attention;
-  float* parts;
-  int runs, splits;  // of 16 queries in a tile; of the keys
+  Chains chains = {};
+  int runs = 0;  // of 16 queries in a tile
   const RowView* entry_rows = nullptr;
 
   __device__ __forceinline__ uint8_t* tile(const RowView& view, int slot, int kv_head, bool of_values) const {
@@ -107,26 +104,7 @@ struct Queries {
   __device__ __forceinline__ int head(int query) const {
     return blockIdx.y * heads + (first + query) % heads;
   }
-  __device__ __forceinline__ size_t place(int query) const {
-    return size_t(row(query)) * arguments.attention.shape.heads + head(query);
-  }
-  __device__ __forceinline__ float* out(int query) const {
-    return arguments.attention.out + place(query) * arguments.attention.shape.head_size;
-  }
-  __device__ __forceinline__ float* part(int query, int split) const {
-    const size_t task = blockIdx.x * gridDim.y + blockIdx.y;
-    return arguments.parts + ((task * kQueries + query) * arguments.splits + split) *
-                                 (arguments.attention.shape.head_size + kPartExtra);
-  }
-  // What turns a query's sums into its result.
-  __device__ __forceinline__ float final_factor(int query, float peak, float total, bool reports) const {
-    const Attention& attention = arguments.attention;
-    if (attention.sinks)
-      total +=
-          power_of_two(attention.sinks[row(query) * attention.sink_stride + head(query)] * kLog2E - peak);
-    if (attention.log_totals && reports) attention.log_totals[place(query)] = peak / kLog2E + logf(total);
-    return 1 / total;
-  }
+  __device__ __forceinline__ Query operator[](int query) const { return {row(query), head(query)}; }
 };
 
 template <int Size, int Warps, Keys Kind>
@@ -156,29 +134,32 @@ class SlicedAttention {
   __device__ __forceinline__ void run() {
     const int skipped = Kind == Keys::kListed ? 0 : first_seen_ / kPageSize;
     const int pages = Kind == Keys::kListed ? ceil_div(listed(), kPageSize) : last_.slot / kPageSize + 1;
-    const int each = ceil_div(pages - skipped, arguments_.splits);
-    const int first = skipped + blockIdx.z * each, end = lesser(pages, first + each);
+    const ChainWalk walk(arguments_.chains, skipped, pages);
     const bool latent = arguments_.attention.shape.latent;
-    fetch(0, false, first, end);
-    fetch(1, true, first + latent, end);
+    int page = walk.start(), next = walk.after(page), keys = 0;
+    fetch(0, false, page, pages);
+    fetch(1, true, latent ? next : page, pages);
     load_queries();
-    for (int page = first; page < end; ++page) {
-      const int keys = latent ? (page - first) % 2 : 0, values = latent ? keys : 1;
-      float scores[kPageSize / 8][4] = {};
-      await_copies<1>();
-      __syncthreads();
-      score(tile(keys), scores, page * kPageSize);
-      if (!latent) fetch(keys, false, page + 1, end);
-      weigh(scores, page * kPageSize);
-      if (!latent) {
+    do {
+      for (bool goes_on = page < pages; goes_on; keys ^= latent) {
+        const int values = latent ? keys : 1;
+        float scores[kPageSize / 8][4] = {};
         await_copies<1>();
         __syncthreads();
+        score(tile(keys), scores, page * kPageSize);
+        if (!latent) fetch(keys, false, next, pages);
+        weigh(scores, page * kPageSize);
+        if (!latent) {
+          await_copies<1>();
+          __syncthreads();
+        }
+        add_values(tile(values), scores);
+        __syncthreads();
+        goes_on = !walk.ends_chain(page), page = next, next = walk.after(page);
+        fetch(values, true, latent ? next : page, pages);
       }
-      add_values(tile(values), scores);
-      __syncthreads();
-      fetch(values, true, page + 1 + latent, end);
-    }
-    finish();
+      finish_chain(page == pages);
+    } while (page < pages);
   }
 
  private:
@@ -265,7 +246,8 @@ class SlicedAttention {
       NTX_UNROLL for (int i = 0; i < kScores; ++i) {
         if (i / 4 % Warps != warp_index()) continue;  // each bias goes into one warp's part
         const int half = i / 2 % 2, slot = first_slot + i / 4 * 8 + lane_index() % 4 * 2 + i % 2;
-        const size_t query = queries_.place(lesser(own_query(half), queries_.count - 1));
+        const size_t query =
+            queries_[lesser(own_query(half), queries_.count - 1)].place(arguments_.attention);
         scores[i / 4][i % 4] += kLog2E * arguments_.attention.bias.of(query, views_[half].slot - slot);
       }
     }
@@ -280,7 +262,7 @@ class SlicedAttention {
     }
   }
 
-  // Turns scores into weights, and fades what has been summed so far if the peak has risen.
+  // Turns the scores of the keys that a query sees into weights.
   __device__ __forceinline__ void weigh(float (&scores)[kPageSize / 8][4], int first_slot) {
     NTX_UNROLL for (int half = 0; half < 2; ++half) {
       const auto score = [&](int i) -> float& { return scores[i / 2][2 * half + i % 2]; };
@@ -292,15 +274,7 @@ class SlicedAttention {
             score(i) = -INFINITY;
         }
       }
-      float peak = peaks_[half];
-      NTX_UNROLL for (int i = 0; i < kScores / 2; ++i) peak = fmaxf(peak, score(i));
-      peak = warp_max<4>(peak);
-      const float fade = power_of_two(peaks_[half] - peak);
-      peaks_[half] = peak;
-      totals_[half] *= fade;
-      NTX_UNROLL for (int i = 0; i < kScores / 2; ++i) totals_[half] += score(i) =
-          power_of_two(score(i) - peak);
-      NTX_UNROLL for (int i = 0; i < kSlice / 4; ++i) sums_[i / 2][2 * half + i % 2] *= fade;
+      soften(half, scores, sums_, peaks_[half], totals_[half]);
     }
   }
 
@@ -321,18 +295,20 @@ class SlicedAttention {
     }
   }
 
-  __device__ __forceinline__ void finish() const {
+  __device__ __forceinline__ void finish_chain(bool is_last) {
     NTX_UNROLL for (int half = 0; half < 2; ++half) {
-      const int query = own_query(half);
       const float total = warp_sum<4>(totals_[half]);
-      if (query >= queries_.count) continue;
-      const bool whole = arguments_.splits == 1, reports = warp_index() == 0 && lane_index() % 4 == 0;
-      float* to = whole ? queries_.out(query) : queries_.part(query, blockIdx.z);
-      const float factor = whole ? queries_.final_factor(query, peaks_[half], total, reports) : 1;
-      if (!whole && reports) to[Size] = peaks_[half], to[Size + 1] = total;
-      float2* pairs = reinterpret_cast<float2*>(to + warp_index() * kSlice) + lane_index() % 4;
-      NTX_UNROLL for (int i = 0; i < kSlice / 8; ++i)
-          pairs[4 * i] = {sums_[i][2 * half] * factor, sums_[i][2 * half + 1] * factor};
+      const auto each_pair = [&](auto visit) {
+        NTX_UNROLL for (int i = 0; i < kSlice / 8; ++i) {
+          visit(warp_index() * kSlice / 2 + lane_index() % 4 + 4 * i,
+                float2{sums_[i][2 * half], sums_[i][2 * half + 1]});
+        }
+      };
+      if (own_query(half) < queries_.count) {
+        joins_[half].take(arguments_.attention, arguments_.chains, queries_[own_query(half)], peaks_[half],
+                          total, is_last, warp_index() == 0 && lane_index() % 4 == 0, each_pair);
+      }
+      restart(half, sums_, peaks_[half], totals_[half]);
     }
   }
 
@@ -345,31 +321,16 @@ class SlicedAttention {
   uint32_t query_pairs_[2][kSlice / 8];
   float sums_[kSlice / 8][4] = {};
   float peaks_[2] = {kNoPeak, kNoPeak}, totals_[2] = {0, 0};
+  ChainJoin joins_[2];
 };
 
-// The grid is (tiles and their runs, KV heads, splits).
+// The grid is (tiles and their runs, KV heads, chains that go side by side).
 template <int Size, int Warps, Keys Kind = Keys::kPlain>
 __global__ void __launch_bounds__(Warps* kWarp, 1)
     sliced_kernel(const __grid_constant__ SlicedArguments arguments) {
   begin_kernel();
   const Queries queries(arguments);
   if (queries.count > 0) SlicedAttention<Size, Warps, Kind>(queries).run();
-}
-
-// The grid is (tiles and their runs, KV heads, queries), with a thread for each value.
-__global__ void join_splits_kernel(const __grid_constant__ SlicedArguments arguments) {
-  begin_kernel();
-  const Queries queries(arguments);
-  const int query = blockIdx.z, size = blockDim.x;
-  if (query >= queries.count) return;
-  float peak = kNoPeak, total = 0, sum = 0;
-  for (int split = 0; split < arguments.splits; ++split) peak = fmaxf(peak, queries.part(query, split)[size]);
-  for (int split = 0; split < arguments.splits; ++split) {
-    const float* part = queries.part(query, split);
-    const float weight = power_of_two(part[size] - peak);
-    total = fmaf(weight, part[size + 1], total), sum = fmaf(weight, part[threadIdx.x], sum);
-  }
-  queries.out(query)[threadIdx.x] = sum * queries.final_factor(query, peak, total, threadIdx.x == 0);
 }
 
 // The fewest whose queries are whole runs.
@@ -397,22 +358,12 @@ std::vector<RowRange> plan_sliced_attention(const KvShape& shape, const Pass& pa
   return tiles;
 }
 
-size_t sliced_parts_bytes(int multiprocessors, std::span<const KvShape> groups) {
-  size_t floats = 0;
-  for (const KvShape& shape : groups) {
-    if (!is_sliced(shape)) continue;
-    floats = greater(
-        floats, size_t(blocks_at_once(shape, multiprocessors)) * kQueries * (shape.head_size + kPartExtra));
-  }
-  return floats * sizeof(float);
-}
-
 void launch_prepare_heads(Stream& stream, const PassView& pass, const AttentionPlan& plan,
                           const Attention& attention) {
   const int heads = attention.shape.heads + (attention.only_reads ? 0 : attention.shape.tiles());
   stream.launch(prepare_kernel,
                 {dim3(pass.row_count, ceil_div(heads, kPreparingWarps)), kPreparingWarps * kWarp},
-                {pass, plan, attention, nullptr, 0, 0});
+                {pass, plan, attention});
 }
 
 void launch_sliced_attention(Stream& stream, int multiprocessors, const PassView& pass,
@@ -422,21 +373,20 @@ void launch_sliced_attention(Stream& stream, int multiprocessors, const PassView
   if (attention.only_stores) return;
   const KvShape& shape = attention.shape;
   const int rows = plan.independent ? 1 : lesser(pass.row_count, tile_rows(shape));
-  const int runs = ceil_div(rows * shape.heads_per_kv(), kQueries),
-            tasks = plan.tile_count * runs * shape.kv_heads;
-  const int splits =
-      attention.exact ? 1 : greater(1, lesser(kMaxSplits, blocks_at_once(shape, multiprocessors) / tasks));
-  const SlicedArguments arguments{pass, plan, attention, parts, runs, splits, entry_rows};
+  const auto runs_of = [&](int count) { return ceil_div(count * shape.heads_per_kv(), kQueries); };
+  const int runs = runs_of(rows);
+  const Chains chains =
+      Chains::of(attention, pass.row_count, plan.tile_count * runs * shape.kv_heads,
+                 runs_of(1) * shape.kv_heads, blocks_at_once(shape, multiprocessors), multiprocessors, parts);
+  const SlicedArguments arguments{pass, plan, attention, chains, runs, entry_rows};
   const auto launch = shape.biased             ? launch_sized<128, 2, Keys::kBiased>
                       : shape.listed           ? launch_sized<512, 4, Keys::kListed>
                       : shape.head_size == 32  ? launch_sized<32, 2>
                       : shape.head_size == 96  ? launch_sized<96, 2>
                       : shape.head_size == 512 ? launch_sized<512, 4>
                                                : launch_sized<576, 4>;
-  launch(stream, dim3(plan.tile_count * runs, shape.kv_heads, splits), arguments);
-  if (splits == 1) return;
-  stream.launch(join_splits_kernel, {dim3(plan.tile_count * runs, shape.kv_heads, kQueries), shape.head_size},
-                arguments);
+  launch(stream, dim3(plan.tile_count * runs, shape.kv_heads, chains.side_by_side()), arguments);
+  launch_join_chains(stream, pass.row_count, attention, chains);
 }
 
 void load_sliced_attention_kernels() {
@@ -447,7 +397,6 @@ void load_sliced_attention_kernels() {
   load_kernel(sliced_kernel<512, 4, Keys::kListed>);
   load_kernel(sliced_kernel<512, 4>);
   load_kernel(sliced_kernel<576, 4>);
-  load_kernel(join_splits_kernel);
 }
 
 }  // namespace ntx::cuda

@@ -15,7 +15,6 @@ inline bool is_sliced(const KvShape& shape) {
 
 // Fills in all but the addresses, and returns the tiles.
 std::vector<RowRange> plan_sliced_attention(const KvShape& shape, const Pass& pass, AttentionPlan& plan);
-size_t sliced_parts_bytes(int multiprocessors, std::span<const KvShape> groups);
 // Normalises and rotates heads of any size, and stores the keys and values unless the layer only reads.
 void launch_prepare_heads(Stream& stream, const PassView& pass, const AttentionPlan& plan,
                           const Attention& attention);

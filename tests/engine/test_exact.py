@@ -56,6 +56,13 @@ def test_chunks_change_no_bit_on_the_slow_back_ends(tiny_gguf, backend, name):
     np.testing.assert_array_equal(logits(path, backend, 18, 1, rows=9), logits(path, backend, 18, 0))
 
 
+@pytest.mark.full
+@pytest.mark.parametrize("name", [name for name, family in known_families().items() if family.generates])
+def test_chunks_change_no_bit_of_any_family_on_the_emulator(tiny_gguf, name):
+    path = tiny_gguf(name, "Q8_0")
+    np.testing.assert_array_equal(logits(path, "emulated", 40, 1, rows=37), logits(path, "emulated", 40, 0))
+
+
 def test_without_it_they_do(tiny_gguf):
     path = tiny_gguf("llama", "Q8_0")
     assert (logits(path, "cpu", 40, 20, exact=False) != logits(path, "cpu", 40, 0, exact=False)).any()
