@@ -5,6 +5,12 @@
 
 namespace ntx::cuda {
 
+// By so many threads, of which this is one.
+__device__ __forceinline__ void copy_share(const Transfer& transfer, int thread, int threads) {
+  for (size_t i = thread; 16 * i < transfer.bytes; i += threads)
+    static_cast<uint4*>(transfer.to)[i] = static_cast<const uint4*>(transfer.from)[i];
+}
+
 // The whole block calls this.
 __device__ __forceinline__ void raise_flag(Flag flag) {
   __threadfence_system();

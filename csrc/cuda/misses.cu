@@ -76,8 +76,7 @@ __global__ void __launch_bounds__(kDealThreads) deal_kernel(const __grid_constan
   prefetch_all(misses.experts, arguments.picking.experts * sizeof(ListedExpert));
   await_inputs();
   const auto post = [&](const Transfer& transfer, int thread, int threads) {
-    for (size_t i = thread; misses.posted && 16 * i < transfer.bytes; i += threads)
-      static_cast<uint4*>(transfer.to)[i] = static_cast<const uint4*>(transfer.from)[i];
+    if (misses.posted) copy_share(transfer, thread, threads);
   };
   if (warp_index() < kPickingWarps) {
     for (int row = warp_index(); row < arguments.rows; row += kPickingWarps) {

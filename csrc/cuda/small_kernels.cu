@@ -30,12 +30,8 @@ __global__ void fetch_kernel(const __grid_constant__ TransferArguments arguments
 
 __global__ void __launch_bounds__(kWideThreads) post_kernel(const TransferArguments arguments) {
   begin_kernel();
-  NTX_UNROLL for (int index = 0; index < kMaxTransfers; ++index) {
-    const Transfer& transfer = arguments.transfers[index];
-    for (size_t i = threadIdx.x; 16 * i < transfer.bytes; i += blockDim.x) {
-      static_cast<uint4*>(transfer.to)[i] = static_cast<const uint4*>(transfer.from)[i];
-    }
-  }
+  NTX_UNROLL for (int index = 0; index < kMaxTransfers; ++index)
+      copy_share(arguments.transfers[index], threadIdx.x, blockDim.x);
   raise_flag(arguments.flag);
 }
 

@@ -121,9 +121,7 @@ def _with_drafting(
         candidates = [path for path in candidates if not path.is_symlink()]
     else:
         candidates += [listing.path for listing in list_models() if listing.path]
-    planned = functools.partial(
-        prepare, gguf, for_server=True, logit_rows=server.parallel, sequences=server.parallel
-    )
+    planned = functools.partial(prepare, gguf, for_server=True, sequences=server.parallel)
     setup = planned(options)
     advised, remark = advise_drafting(gguf, setup.plan, options, candidates)
     if advised == options:

@@ -334,7 +334,6 @@ def _prepare(
         gguf,
         options,
         for_server=for_server,
-        logit_rows=sequences,
         sequences=sequences,
         for_loading=for_loading,
     )

@@ -16,7 +16,7 @@ from ntx.families.family import Family
 from ntx.families.family import known_families as known_families
 from ntx.families.ollama_files import adopt
 from ntx.gguf.file import GgufFile
-from ntx.gguf.head_file import DRAFTING_LAYERS, JOIN_NAME, is_head
+from ntx.gguf.head_file import DRAFTING_LAYERS, JOIN_NAME, is_head, own_layers
 from ntx.gguf.metadata import Metadata, StringArray, damaged
 from ntx.gguf.table_file import TABLE_NAME, lacks_table, missing_table
 from ntx.gguf.tensor import TensorInfo
@@ -172,7 +172,7 @@ def read_sizes(metadata: Metadata, prefix: str, vocab_size: int) -> Dimensions:
         raise ModelError(
             f"{path} has keys and values of different sizes, which ntx cannot run. Use another model."
         )
-    layers = metadata.count(f"{prefix}.block_count") - metadata.whole(f"{prefix}.{DRAFTING_LAYERS}", 0)
+    layers = own_layers(metadata)
     if layers < 1:
         raise damaged(path, "it has no layers but those for drafting")
     experts, active, ffn_key = 0, 0, f"{prefix}.feed_forward_length"

@@ -28,7 +28,7 @@ def is_head_for(model: Metadata, metadata: Metadata, tensors: Collection[str]) -
     prefix = _prefix(model)
     if not (is_head(tensors) and _prefix(metadata) == prefix and metadata.get(prefix + DRAFTING_LAYERS)):
         return False
-    if (layers := _own_layers(model)) != _own_layers(metadata):
+    if (layers := own_layers(model)) != own_layers(metadata):
         return False
     free = tuple(prefix + key for key in (*_COUNTS, *_ADJUSTABLE))
     shared = (key for key in model.keys() & metadata.keys() if key.startswith(prefix))
@@ -39,7 +39,7 @@ def is_head_for(model: Metadata, metadata: Metadata, tensors: Collection[str]) -
 
 def settings_with_head(model: Metadata, head: Metadata) -> Metadata:
     """Lists with an entry for each layer get the head's too."""
-    prefix, layers, joined = _prefix(model), _own_layers(model), copy.copy(model)
+    prefix, layers, joined = _prefix(model), own_layers(model), copy.copy(model)
     for key, own in model.items():
         longer = head.get(key)
         if key.startswith(prefix) and isinstance(own, array) and len(own) == layers and _agree(own, longer):
@@ -50,7 +50,7 @@ def settings_with_head(model: Metadata, head: Metadata) -> Metadata:
 
 def tensors_of_head(head: Metadata, tensors: Mapping[str, TensorInfo]) -> dict[str, TensorInfo]:
     """Those outside its layer have the names of the model's own, so they become `blk.N.nextn.NAME`."""
-    layer = f"blk.{_own_layers(head)}."
+    layer = f"blk.{own_layers(head)}."
     named = (
         at if name.startswith(layer) else replace(at, name=f"{layer}nextn.{name}")
         for name, at in tensors.items()
@@ -68,6 +68,6 @@ def _prefix(metadata: Metadata) -> str:
     return f"{metadata.get('general.architecture')}."
 
 
-def _own_layers(metadata: Metadata) -> int:
+def own_layers(metadata: Metadata) -> int:
     blocks, drafting = (_prefix(metadata) + key for key in _COUNTS)
     return metadata.count(blocks) - metadata.whole(drafting, 0)

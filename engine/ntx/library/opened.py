@@ -27,9 +27,7 @@ def set_up(gguf: "GgufFile", options: RuntimeOptions, parallel: int, *, on_trial
     """The device, the source and the plan, for `parallel` answers at once. A trial is never loaded."""
     from ntx.runtime.setup import prepare
 
-    return prepare(
-        gguf, options, logit_rows=parallel, sequences=parallel, for_server=on_trial, for_loading=not on_trial
-    )
+    return prepare(gguf, options, sequences=parallel, for_server=on_trial, for_loading=not on_trial)
 
 
 @dataclass(frozen=True)

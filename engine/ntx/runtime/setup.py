@@ -88,7 +88,8 @@ def prepare(
 ) -> Setup:
     """`for_server` plans for a later `ntx serve`, which will hold more than this process does.
 
-    `sequences` is the most that will run at once. Only `for_loading` writes what `requant` needs.
+    `sequences` is the most that will run at once, and each gets a row of logits.
+    Only `for_loading` writes what `requant` needs.
     """
     network, draft = read_network(gguf), open_draft(gguf, options)
     device = open_device(
@@ -99,11 +100,12 @@ def prepare(
     if not source and not options.requant:
         source = open_source(options.source, network, device.native, options.submitter)
     writes_vram = source.native.writes_device_memory if source else options.source == "gds"
+    workload = Workload(max(logit_rows, sequences or 1), sequences)
 
     def arranged() -> Arrangement:
         host = profile_host(device, _server_bytes(network.vocab_size) if for_server else 0)
         host = replace(host, drive_writes_vram=writes_vram)
-        return plan_with_options(gguf, draft, options, device.native, host, Workload(logit_rows, sequences))
+        return plan_with_options(gguf, draft, options, device.native, host, workload)
 
     made = arranged()
     if for_loading and options.requant and made.lacks_copy:

@@ -143,7 +143,7 @@ class Room(Mapping[str, Load]):
         def plan(options: RuntimeOptions) -> Setup:
             options = replace(options, source="buffered")  # a bound drive may be in use
             rows = recipe.parallel
-            return prepare(recipe.opened.gguf, options, logit_rows=rows, sequences=rows, for_loading=False)
+            return prepare(recipe.opened.gguf, options, sequences=rows, for_loading=False)
 
         return self._first_that_fits(recipe, staying, plan)
 
