@@ -14,6 +14,9 @@ FULL_NEEDS := avx2 browser clients emulator firewall guests hub io-uring llama-c
 # Where NVIDIA's driver is loaded, a GPU that does not open is a fault.
 FULL_NEEDS += $(if $(wildcard /dev/nvidiactl),gpu)
 GPU_NEEDS := gpu hub
+# With the three files that `test-gpu` names, these launch every CUDA kernel.
+OTHER_KERNELS := tests/embeddings/test_passes.py $(addprefix tests/engine/test_,mixtures.py draws.py drafting.py \
+	exact_kernels.py families.py::test_tiers_change_no_bit draft_heads.py::test_head_matches_transformers_modules)
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 
 PIP := $(VENV)/bin/python -m pip --disable-pip-version-check
@@ -56,7 +59,7 @@ test-gpu: $(BUILT)-tests
 		compute-sanitizer --tool $$tool --error-exitcode 1 $(PYTEST) -m gpu -k "not long_context" \
 			tests/engine/test_kernels.py tests/engine/test_passes.py tests/engine/test_tiers.py || exit; \
 	done
-	compute-sanitizer --tool memcheck --error-exitcode 1 $(PYTEST) -m gpu tests/engine/test_mixtures.py
+	compute-sanitizer --tool memcheck --error-exitcode 1 $(PYTEST) -m gpu $(OTHER_KERNELS)
 
 test-released: $(BUILT)-tests
 	scripts/test-released.sh

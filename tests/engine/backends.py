@@ -92,6 +92,7 @@ def load(
         max_rows=rows,
         max_logit_rows=rows,
         spilled_tokens=spilled,
+        staged_tokens=spilled,
         sequences=sequences,
         idle_tokens=idle,
         own_rows=own_rows,
