@@ -291,12 +291,16 @@ void Model::run_whole_pass(std::span<const Row> rows, const PageTables& page_tab
   const SharedAttention attention = locate(pass, rows, shares.kv);
   in_step_ = false;
   const bool streams = !program_->round.empty();
+  const auto observe = [&] {
+    if (meter)
+      finish_chain(), meter->observe(executor_->queue(), activations_.buffer(layout_.network.stream));
+  };
   const auto operations = [&] {
     run_steps(pass, attention, program_->embedding());
-    if (meter) finish_chain(), meter->observe(executor_->queue());
+    observe();
     for (int index = 0; index < layout_.network.layers(); ++index) {
       run_steps(pass, attention, program_->layer(index));
-      if (meter) finish_chain(), meter->observe(executor_->queue());
+      observe();
       if (streams) {
         Fence& fence = *layer_fences_[index % kLayersAhead];
         fence.wait_on_host();
@@ -323,8 +327,7 @@ std::vector<int> Model::forward(std::span<const Row> rows, const PageTables& pag
 
 std::vector<double> Model::measure_layers(std::span<const Row> rows, const PageTables& page_tables,
                                           const std::function<void()>& between_layers) {
-  const int stream = layout_.network.stream;
-  ResidualMeter meter(activations_.buffer(stream), int(rows.size()), layout_.network.width(stream));
+  ResidualMeter meter(int(rows.size()), layout_.network.width(layout_.network.stream));
   run_whole_pass(rows, page_tables, {}, {}, &meter, between_layers);
   return meter.similarities();
 }

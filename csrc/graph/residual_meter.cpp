@@ -17,13 +17,12 @@ double cosine(const float* first, const float* second, size_t count) {
 
 }  // namespace
 
-ResidualMeter::ResidualMeter(const float* residual, int rows, int width)
-    : residual_(residual), rows_(rows), width_(width) {}
+ResidualMeter::ResidualMeter(int rows, int width) : rows_(rows), width_(width) {}
 
-void ResidualMeter::observe(Queue& queue) {
+void ResidualMeter::observe(Queue& queue, const float* residual) {
   std::swap(before_, after_);
   after_.resize(rows_ * width_);
-  queue.copy(after_.data(), residual_, after_.size() * sizeof(float));
+  queue.copy(after_.data(), residual, after_.size() * sizeof(float));
   queue.synchronize();
   if (before_.empty()) return;
   double sum = 0;

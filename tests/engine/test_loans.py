@@ -11,7 +11,7 @@ from ntx.convert.synth import blueprint_of, write_random
 from ntx.families.description import known_families
 from ntx.families.family import Preset
 from ntx.gguf.file import GgufFile
-from ntx.measure.sequence import feed, logits_from
+from ntx.measure.sequence import feed, logits_from, sole_sequence
 from ntx.plan.chunks import BORROWING_CHUNK_ROWS
 from ntx.plan.host import Contention
 from ntx.plan.loans import at_depth, during_pass, loans_of
@@ -185,6 +185,16 @@ def test_no_family_keeps_anything_in_its_activations(tiny_gguf, name, backend):
         with load(path, backend, own_rows=own_rows, **options) as runner:
             answers.append(in_passes_of(runner, tokens, LENGTHS))
     np.testing.assert_array_equal(*answers)
+
+
+def test_layers_are_measured_where_a_long_pass_has_its_stream(tiny_gguf):
+    """An indexer's choices lie before the stream, and grow with the pass."""
+    rows, found = [Row(at, 0, at, at) for at in range(30)], []
+    for own_rows in (0, 8):
+        options = {"rows": 40, "tiers": (1, 0, 0), "experts": caches(4, 99), "own_rows": own_rows}
+        with load(tiny_gguf("qwen4exp", "F16"), "cpu", ctx=2048, **options) as runner:
+            found.append(runner.measure_layers(rows, sole_sequence(runner)))
+    assert found[0] == found[1]
 
 
 @pytest.mark.parametrize("backend", DEVICES)
