@@ -65,6 +65,7 @@ test-released: $(BUILT)-tests
 	scripts/test-released.sh
 
 test-full: export NTX_TEST_NEEDS += $(FULL_NEEDS)
+test-full: export NTX_FUZZ_SECONDS ?= $(FUZZ_SECONDS)
 test-full: $(BUILT)-fleet sanitize fuzz test-released
 	$(PYTEST)
 

@@ -36,4 +36,6 @@ def converted_by_llama_cpp(checkpoint_folder, pre: str, outtype: str = "f32", *f
 
     files = sorted(path for path in folder.iterdir() if path.is_file())
     key = digest(SOURCE_PACKAGE, pre, *map(content_digest, [Path(__file__), *files]))
-    return cached_path(f"llama-converter/{folder.name}-{outtype}{''.join(flags)}.gguf", key, build)
+    # A folder for each, or ntx would find a head or a table that another test has left beside the model.
+    name = f"{folder.name}-{outtype}{''.join(flags)}"
+    return cached_path(f"llama-converter/{name}/{name}.gguf", key, build)
