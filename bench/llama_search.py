@@ -60,8 +60,9 @@ class Search:
         """Decode and prefill each get the settings that suit them, which no single server could."""
         case = self._case
         winner = self._search(_decoding, prefills=True)
-        # The first prompt warms up. Without a budget there was no trial, and further prompts cost little.
-        prompts = [case.depths[0], *([] if case.vram else [case.prefill_tokens, *case.depths[:-1]])]
+        # The first prompt warms up. Without a budget there was no trial, and long prompts cost little.
+        shorter = case.depths[:-1][:1] if case.vram else (case.prefill_tokens, *case.depths[:-1])
+        prompts = [case.depths[0], *shorter]
         final = self._last_load(winner, [*prompts, case.depths[-1]], case.decode_tokens)
         figures = {
             "decode_tok_s": final["decode_tok_s"],

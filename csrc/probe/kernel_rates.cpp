@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstring>
 #include <optional>
+#include <random>
 
 #include "core/error.h"
 #include "cpu/multiplier.h"
@@ -10,6 +11,19 @@
 #include "quant/formats.h"
 
 namespace ntx::probe {
+namespace {
+
+// With equal weights, all lanes would look up one entry of a codebook, which is faster.
+void fill_with_noise(Device& device, Memory& memory, size_t bytes) {
+  std::vector<uint8_t> noise(lesser(bytes, kMiB));
+  std::ranges::generate(noise, std::minstd_rand());
+  const auto queue = device.create_queue();
+  for (size_t at = 0; at < bytes; at += noise.size())
+    queue->copy(memory.data() + at, noise.data(), lesser(noise.size(), bytes - at));
+  queue->synchronize();
+}
+
+}  // namespace
 
 std::vector<std::pair<double, double>> kernel_rates(Device* device, int threads, WeightType type, int width,
                                                     const std::vector<int>& row_counts, size_t buffer_bytes,
@@ -67,6 +81,7 @@ double product_rate(Device& device, WeightType type, int width, int outputs, int
   const auto weights = device.allocate(shape.bytes_for(width) * outputs + kOverread),
              input = device.allocate(sizeof(float) * rows * width),
              out = device.allocate(sizeof(float) * rows * outputs);
+  if (!device.is_host()) fill_with_noise(device, *weights, shape.bytes_for(width) * outputs);
   const size_t scratch_bytes = device.pass_scratch_bytes(demands, rows);
   const auto scratch = device.allocate(scratch_bytes);
   const auto executor = device.create_executor(demands);

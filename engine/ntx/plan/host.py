@@ -33,6 +33,7 @@ class Rates:
     link: float | None = None
     drive: float | None = None
     ram: float | None = None  # the CPU reading RAM and the link copying it, at once and added up
+    kernels: float | None = None  # a GPU multiplying this model's formats by one row
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """How fast a plan can decode: at best, and in practice."""
 
 import itertools
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -90,7 +91,9 @@ def _weight_seconds(
     tiers = plan.pass_bytes
     seconds = _path_seconds(plan, rates, tiers["B"] + tiers["C"], tiers["C"])
     if plan.host.gpu:
-        seconds["compute"] = seconds["compute"] / _KERNEL_EFFICIENCY + _kernels(plan) * _KERNEL_SECONDS
+        # Formats of few bits take longer to unpack than to read.
+        rate = min(rates.compute * _KERNEL_EFFICIENCY, rates.kernels or math.inf)
+        seconds["compute"] = sum(tiers.values()) / rate + _kernels(plan) * _KERNEL_SECONDS
     if single and not plan.host.gpu:
         seconds["compute"] = sum(tiers.values()) / single.cpu / _CPU_EFFICIENCY
     beside_cpu = seconds["compute"] / 2 + attention + len(plan.network.layers) * _SHARED_LAYER_SECONDS

@@ -4,9 +4,10 @@ import os
 from collections.abc import Sequence
 
 from ntx import _native
-from ntx.blocks.weights import Use
+from ntx.blocks.weights import EVERY_PASS, Use
 from ntx.gguf.tensor import TensorInfo
 from ntx.plan.host import Contention, Rates
+from ntx.plan.placement import as_used, total_bytes
 from ntx.plan.plan import Plan
 from ntx.runtime.setup import Setup
 from ntx.sizes import GIB, MIB
@@ -16,6 +17,9 @@ DRIVE_PATTERNS = ((64, MIB), (8, 8 * MIB))
 _KERNEL_SECONDS = 0.12
 _PRODUCT_ROWS = {"cuda": 16384, "cpu": 1024}  # enough to keep the unit busy
 _PRODUCT_TOKENS = 2048
+# A format is timed on a matrix that outgrows a GPU's cache, if the model has enough of it.
+_FORMAT_WIDTH, _FORMAT_BYTES, _LEAST_FORMAT_BYTES = 4096, 256 * MIB, 64 * MIB
+_FORMAT_SECONDS = 0.02
 
 
 class Probes:
@@ -26,6 +30,7 @@ class Probes:
         self._rates: dict[str, dict[str, float]] = {}  # by device, since a shape may leave a GPU unused
         self._contention: dict[object, dict[int, Contention]] = {}
         self._products: dict[object, float] = {}
+        self._formats: dict[int, float] = {}
 
     def rates(self, setup: Setup) -> Rates:
         """Those of the paths that this plan uses."""
@@ -33,7 +38,20 @@ class Probes:
         if not known.keys() >= set(used):
             measured = vars(measure_rates(setup, self._seconds))
             known |= {path: measured[path] for path in used if path not in known}
-        return Rates(**{path: known[path] for path in used})
+        kernels = self._kernel_rate(setup) if setup.plan.host.gpu else None
+        return Rates(**{path: known[path] for path in used}, kernels=kernels)
+
+    def _kernel_rate(self, setup: Setup) -> float | None:
+        """Over the formats that a token reads, by their bytes."""
+        network, read, seconds = setup.plan.network, 0.0, 0.0
+        routed = network.active_experts / network.experts if network.experts else 0
+        for uses, share in ((EVERY_PASS, 1), ((Use.ROUTED,), routed)):
+            for type_id, matrices in _common_formats(as_used(network, *uses)).items():
+                if type_id not in self._formats:
+                    self._formats[type_id] = measure_format(setup, matrices[0])
+                read += share * total_bytes(matrices)
+                seconds += share * total_bytes(matrices) / self._formats[type_id]
+        return read / seconds if seconds else None
 
     def contention(self, setup: Setup, row_counts: Sequence[int]) -> dict[int, Contention]:
         plan = setup.plan
@@ -120,6 +138,26 @@ def measure_products(setup: Setup) -> float:
     outputs, rows = min(matrix.rows, _PRODUCT_ROWS[plan.device]), _product_tokens(plan)
     device = setup.device.native
     return _native.product_rate(device, matrix.type_id, matrix.width, outputs, rows, _KERNEL_SECONDS)
+
+
+def measure_format(setup: Setup, matrix: TensorInfo) -> float:
+    """Bytes a second in this matrix's format, times one row on a GPU."""
+    plan = setup.plan
+    assert plan.host.gpu
+    weight_bytes = matrix.nbytes / (matrix.width * matrix.rows)
+    room = min(_FORMAT_BYTES, max(MIB, (plan.vram_bytes - plan.host.gpu.held) // 2))
+    outputs = int(room / weight_bytes / _FORMAT_WIDTH)
+    device = setup.device.native
+    return weight_bytes * _native.product_rate(
+        device, matrix.type_id, _FORMAT_WIDTH, outputs, 1, _FORMAT_SECONDS
+    )
+
+
+def _common_formats(matrices: Sequence[TensorInfo]) -> dict[int, list[TensorInfo]]:
+    by_type: dict[int, list[TensorInfo]] = {}
+    for matrix in matrices:
+        by_type.setdefault(matrix.type_id, []).append(matrix)
+    return {key: each for key, each in by_type.items() if total_bytes(each) >= _LEAST_FORMAT_BYTES}
 
 
 def _product_tokens(plan: Plan) -> int:
