@@ -10,6 +10,7 @@ class Activations {
   Activations(uint8_t* memory, const Sizes& sizes) : sizes_(sizes), memory_(memory), places_(sizes.own) {}
 
   int rows() const { return places_.rows; }
+  bool stages() const { return places_.stages; }
   // What they held is lost.
   void move_to(BufferPlaces places) { places_ = std::move(places); }
 

@@ -107,10 +107,6 @@ int Model::loans_for(const Pass& pass) {
   return slack_passes_ = 0, most_needed_;
 }
 
-BufferPlaces Model::places_for(int rows) const {
-  return {layout_.network, layout_.limits, sizes_.state, sizes_.demands, *device_, rows};
-}
-
 void Model::lend(Borrower borrower, int loans) {
   if (loans == loans_[borrower].lent()) return;
   if (streamer_) streamer_->stop();
@@ -124,14 +120,15 @@ void Model::lend(Borrower borrower, int loans) {
 // A long pass streams so much that its loans cost it little, so they are returned for the next short one.
 void Model::select_program(float cpu_share, int context_loans, int rows) {
   const int room = lesser(round_up(rows, sizes_.own.rows), sizes_.longest.rows);
+  const bool stages = sizes_.own.stages || state_.pages().overflows(context_loans);
   if (program_ && cpu_share == cpu_share_ && context_loans == loans_[kContext].lent() &&
-      room == activations_.rows() && in_step_)
+      room == activations_.rows() && stages == activations_.stages() && in_step_)
     return;
   in_step_ = false;
   executor_->queue().synchronize();
   if (helper_) helper_->reset();
   if (mixture_) mixture_->settle();
-  BufferPlaces places = places_for(room);
+  BufferPlaces places(layout_.network, layout_.limits, sizes_.state, sizes_.demands, *device_, room, stages);
   lend(kContext, context_loans);
   lend(kLongPass, loans_[kLongPass].needed_for(places.end));
   activations_.move_to(std::move(places));

@@ -90,7 +90,6 @@ class Model {
   bool is_in_ram(StatePlace place);
   void copy_now(StatePlace place, uint8_t* to, const uint8_t* from, size_t bytes);
   int loans_for(const Pass& pass);
-  BufferPlaces places_for(int rows) const;
   void lend(Borrower borrower, int loans);
   // For a pass of so many rows, once the context has so many loans.
   void select_program(float cpu_share, int context_loans, int rows);

@@ -88,8 +88,8 @@ RecurrentLayout place_tracks(const Network& network, const Limits& limits,
 }  // namespace
 
 BufferPlaces::BufferPlaces(const Network& network, const Limits& limits, const StateLayout& state,
-                           const Demands& demands, const Device& device, int rows)
-    : rows(rows) {
+                           const Demands& demands, const Device& device, int rows, bool stages)
+    : rows(rows), stages(stages || limits.own_rows == 0) {
   int heads = 0;
   size_t staged_page = 0;
   for (const StateGroup& group : state.groups) {
@@ -117,7 +117,7 @@ BufferPlaces::BufferPlaces(const Network& network, const Limits& limits, const S
     staging = greater(staging, lasting + ends[network.buffers.at(attend.qkv).scope]);
   });
   if (!device.is_host() && staged_page > 0) {
-    end = greater(end, staging + limits.staged_pages * staged_page);
+    if (this->stages) end = greater(end, staging + limits.staged_pages * staged_page);
     staged_pages = int(lesser<size_t>(limits.spilled_pages, (end - staging) / staged_page));
   }
   scratch = round_up(end, 256);
@@ -127,8 +127,9 @@ BufferPlaces::BufferPlaces(const Network& network, const Limits& limits, const S
 Sizes::Sizes(const Network& network, const Limits& limits, const Device& device)
     : state(state_of(network, limits)),
       demands(demands_of(network, limits, state)),
-      own(network, limits, state, demands, device, limits.own_rows > 0 ? limits.own_rows : limits.max_rows),
-      longest(network, limits, state, demands, device, limits.max_rows) {
+      own(network, limits, state, demands, device, limits.own_rows > 0 ? limits.own_rows : limits.max_rows,
+          false),
+      longest(network, limits, state, demands, device, limits.max_rows, true) {
   demands.staged_pages = longest.staged_pages;
   recurrent = place_tracks(network, limits, tracks);
 }

@@ -22,9 +22,10 @@ struct Limits {
 // Offsets in bytes into the activations, for passes of up to so many rows.
 struct BufferPlaces {
   BufferPlaces(const Network& network, const Limits& limits, const StateLayout& state, const Demands& demands,
-               const Device& device, int rows);
+               const Device& device, int rows, bool stages);
 
   int rows, staged_pages = 0;
+  bool stages;  // has room for all of Limits::staged_pages
   std::vector<size_t> buffers;
   size_t log_totals = 0, selection = 0, staging = 0, scratch = 0, end = 0;
 };

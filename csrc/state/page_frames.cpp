@@ -48,7 +48,7 @@ int PageFrames::note_use(const Pass& pass) {
     }
   }
   int loans = 0;
-  while (loans < loans_.count() && gap_with(loans) < int(in_use_.size())) ++loans;
+  while (loans < loans_.count() && overflows(loans)) ++loans;
   return loans;
 }
 

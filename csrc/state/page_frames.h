@@ -20,6 +20,8 @@ class PageFrames {
 
   // Takes note of a pass's pages. Returns how many loans it takes to have them all on the device.
   int note_use(const Pass& pass);
+  // Whether some of the noted pages stay in RAM with so many loans.
+  bool overflows(int loans) const { return int(in_use_.size()) > gap_with(loans); }
   void lend(Executor& executor, int loans);
   // Brings as many of the noted pages to the device as fit, each sequence's last ones first.
   void gather(Executor& executor);

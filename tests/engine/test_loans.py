@@ -17,10 +17,11 @@ from ntx.plan.host import Contention
 from ntx.plan.loans import at_depth, during_pass, loans_of
 from ntx.plan.options import RuntimeOptions
 from ntx.plan.sharing import Sharing
+from ntx.runtime.layout import footprint
 from ntx.runtime.passes import PAGE_SIZE, Row
 from ntx.runtime.runner import Runner
 from ntx.runtime.setup import prepare
-from ntx.sizes import MIB
+from ntx.sizes import KIB, MIB
 from tests.engine.backends import (
     DEVICES,
     GPU,
@@ -159,6 +160,18 @@ def test_a_long_pass_borrows_beside_the_context_and_changes_no_bit(model, backen
     with load(model.path, backend, own_rows=8, jitter_us=200, **LENDING) as runner:
         assert runner.plan.chunk_loans and loans_of(runner.plan)
         np.testing.assert_array_equal(in_passes_of(runner, tokens, LENGTHS), expected)
+
+
+@pytest.mark.parametrize("backend", DEVICES[1:])
+def test_the_room_for_staging_a_long_context_is_borrowed_too(model, backend):
+    with load(model.path, backend, own_rows=8, **LENDING) as runner:
+        limits = runner.plan.limits
+        with_room, without = (
+            footprint(runner.setup.device.native, runner.network, replace(limits, staged_tokens=tokens))
+            for tokens in (SPILLED, 0)
+        )
+    assert with_room.workspace - without.workspace < KIB
+    assert with_room.borrowed > without.borrowed
 
 
 @pytest.mark.parametrize("backend", ["cpu", GPU])
