@@ -44,6 +44,7 @@ ExpertCache::ExpertCache(Device& device, Source& source, const ExpertLayout& lay
     for (const ExpertTier tier : {kOnDevice, kInRam}) {
       for (Slot& slot : pools_[i].slots[tier]) {
         slot.data = std::exchange(next[tier], next[tier] + pools_[i].slot_bytes);
+        slot.adjoins = tier == kInRam && slot.data != unpinned;
         const size_t waiting = next[kInRam] - unpinned;
         if (waiting >= Loader::kPinBytes || (waiting > 0 && &slot == &pools_[i].slots[tier].back())) {
           loader.pin(std::exchange(unpinned, next[kInRam]), waiting, pins_.emplace_back());

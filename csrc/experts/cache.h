@@ -30,6 +30,9 @@ class ExpertCache {
   const uint8_t* on_device(int expert, Queue& queue);
   // The slot, for the link to copy from or, with `for_cpu`, for the CPU to read. Waits for the drive.
   const uint8_t* in_ram(int expert, bool for_cpu);
+  // Of one in RAM. In this order, many slots follow the one before them so that a single copy can take both.
+  const uint8_t* address_in_ram(int expert) const { return entries_[expert].slots[kInRam]->data; }
+  bool adjoins_previous(int expert) const { return entries_[expert].slots[kInRam]->adjoins; }
 
   // Does nothing if the expert is in RAM or on its way. False if every slot is in use.
   bool start_read(int expert, bool needed);
@@ -59,6 +62,7 @@ class ExpertCache {
     Link::Ticket filled = 0, copied = 0;        // the last copies into it and out of it
     std::shared_ptr<ExpertReader::Order> read;  // not yet awaited
     bool closed = false;                        // its memory is a borrower's
+    bool adjoins = false;                       // the slot before it, within one pinned range
   };
   struct Pool {
     size_t slot_bytes = 0;

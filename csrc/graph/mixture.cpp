@@ -251,11 +251,18 @@ Mixture::Wave Mixture::next_wave(std::deque<Use>& uses, ExpertPart first_part) {
     layout_.stream.stumble(&link_.queue());
     to = transit_->data() + wave.half * (layout_.experts.transit_bytes / 2);
   }
+  // Each copy costs the link a few microseconds, which is a tenth of the time for a small expert.
+  std::span<const uint8_t> unsent;
+  const auto send = [&] {
+    if (!unsent.empty()) link_.copy("expert", to - unsent.size(), unsent.data(), unsent.size());
+    counts_.link_bytes += int64_t(std::exchange(unsent, {}).size());
+  };
   do {
     const uint8_t* slot = cache_.in_ram(uses.front().expert, !transit_);
     if (transit_) {
-      link_.copy("expert", to, slot + skipped, bytes);
-      counts_.link_bytes += int64_t(bytes);
+      if (std::to_address(unsent.end()) != slot + skipped || !cache_.adjoins_previous(uses.front().expert))
+        send();
+      unsent = {slot + skipped - unsent.size(), unsent.size() + bytes};
     }
     ExpertJob& added = wave.jobs.emplace_back(job(uses.front(), slot, false));
     for (int part = first_part; transit_ && part < kExpertParts; ++part)
@@ -265,6 +272,7 @@ Mixture::Wave Mixture::next_wave(std::deque<Use>& uses, ExpertPart first_part) {
     uses.pop_front();
   } while (!uses.empty() && cache_.has_arrived(uses.front().expert) &&
            (!transit_ || int(wave.jobs.size()) < places_in_half(bytes)));
+  send();
   if (transit_) wave.copied = link_.mark();
   return wave;
 }
@@ -382,6 +390,8 @@ Mixture::Wave Mixture::deal_out() {
     on_cpu_.push_back(place(in_ram[i]));
     if (i < division.copied + division.split) split_.push_back(on_cpu_.back());
   }
+  std::ranges::sort(std::span(in_ram).first(division.copied), {},
+                    [&](int expert) { return cache_.address_in_ram(expert); });
   for (int i = 0; i < division.copied; ++i) waiting_.push_back(place(in_ram[i]));
   const auto unasked = std::ranges::stable_partition(
       found[kOnDrive], [&](int expert) { return cache_.has_slot_in_ram(expert); });

@@ -23,6 +23,9 @@ void Mixture::send_next_layer() {
     if (cache_.tier(expert) == kInRam) likeliest.push_back(expert);
   }
   std::ranges::stable_sort(likeliest, std::greater(), [&](int expert) { return usage_.chance(expert); });
+  const auto unsure = std::ranges::partition_point(
+      likeliest, [&](int expert) { return usage_.chance(expert) * float(rows_) >= kChoicesForAll; });
+  std::ranges::sort(likeliest.begin(), unsure, {}, [&](int expert) { return cache_.address_in_ram(expert); });
   std::deque<Use> uses;
   for (const int expert : likeliest) uses.push_back({expert, {}});
   while (early_.size() < 2 && !uses.empty()) {

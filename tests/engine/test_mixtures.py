@@ -139,9 +139,13 @@ def test_a_long_pass_gives_the_same_bits_while_the_next_layer_is_sent_early(qwen
 def test_the_link_carries_the_next_layers_experts_before_it_has_chosen(qwen):
     with load(qwen, "cpu", experts=caches(0, 36, wave=3)) as runner:
         events = sorted(runner.trace(lambda: feed(runner, TOKENS)), key=lambda event: event.start)
+        slot_bytes = runner.plan.experts.pools[0].slot_bytes
     names = [event.name for event in events if event.name in ("router", "expert", "experts")]
+    sizes = [event.size for event in events if event.name in ("router", "expert", "experts")]
     routers = [at for at, name in enumerate(names) if name == "router"]
-    assert [names[at - 7 : at] for at in routers[1:]] == [["experts", *["expert"] * 6]] * 2
+    # The slots of a wave adjoin, so each wave is one copy.
+    assert [names[at - 3 : at] for at in routers[1:]] == [["experts", "expert", "expert"]] * 2
+    assert [sizes[at - 2 : at] for at in routers[1:]] == [[3 * slot_bytes] * 2] * 2
 
 
 @pytest.mark.parametrize("backend", DEVICES[1:])
