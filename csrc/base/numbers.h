@@ -39,7 +39,13 @@ NTX_INLINE constexpr T greater(T a, T b) {
   return a < b ? b : a;
 }
 
-NTX_INLINE float sigmoid(float x) { return 1 / (1 + expf(-x)); }
+NTX_INLINE float sigmoid(float x) {
+#ifdef __CUDA_ARCH__
+  return __fdividef(1, 1 + __expf(-x));  // an exact division is a call, which holds up the loads behind it
+#else
+  return 1 / (1 + expf(-x));
+#endif
+}
 NTX_INLINE float silu(float x) { return x * sigmoid(x); }
 NTX_INLINE float softplus(float x) { return x > 20 ? x : log1pf(expf(x)); }
 

@@ -1,6 +1,7 @@
 // Arithmetic within a row, written once for all back ends. A team of threads takes one part of one row:
 // team.each(count, visit) shares out the indices, always alike, and team.sum(count, term) adds over them.
-// After team.wait(), each thread sees what the others wrote.
+// team.set(out, count, value) is faster than `each`, since it may work out several values before it stores
+// one. After team.wait(), each thread sees what the others wrote.
 #pragma once
 
 #include <initializer_list>
@@ -82,6 +83,16 @@ struct RowWork {
     if (takes_token) work.operands[1] = {const_cast<float*>(tokens), 1, 0, 1};
     if (rotation >= 0) work.operands[1] = {const_cast<float*>(&all[rotation].cos), 2 * of_row, 0, 1};
     return work;
+  }
+
+  // Whether several teams may share a part, since it takes no sum.
+  bool can_spread() const {
+    using enum Formula;
+    for (const Formula each : {kCopy, kSigmoidGate, kMix, kInject, kClear, kSiluProduct, kGeluProduct, kCap,
+                               kAdd, kCappedProduct, kLimitedProduct, kSquaredRelu, kGather, kSpread}) {
+      if (formula == each) return true;
+    }
+    return false;
   }
 
   // Whether the operands are those that the formula takes.
@@ -166,78 +177,86 @@ struct RowWork {
     const float a = constants[0], b = constants[1];
     switch (formula) {
       case Formula::kCopy:
-        return team.each(count, [&](int i) { out[i] = x[i]; });
+        return team.set(out, count, [&](int i) { return x[i]; });
       case Formula::kSigmoidGate:
-        return team.each(count, [&](int i) { out[i] *= sigmoid(x[i]); });
+        return team.set(out, count, [&](int i) { return out[i] * sigmoid(x[i]); });
       case Formula::kNorm: {
         const float scale = inverse_rms(x, count);
-        return team.each(count, [&](int i) { out[i] = x[i] * scale * y[i]; });
+        return team.set(out, count, [&](int i) { return x[i] * scale * y[i]; });
       }
       case Formula::kNormAndSiluGate:
       case Formula::kNormAndSigmoidGate: {
         const float scale = inverse_rms(out, count);
         const bool plain = formula == Formula::kNormAndSigmoidGate;
-        return team.each(count, [&](int i) { out[i] *= scale * y[i] * (plain ? 1 : x[i]) * sigmoid(x[i]); });
+        return team.set(out, count,
+                        [&](int i) { return out[i] * (scale * y[i] * (plain ? 1 : x[i]) * sigmoid(x[i])); });
       }
       case Formula::kLearnedGate: {
         const int width = operands[1].count;
         const float dot = team.sum(width, [&](int i) { return x[i] * y[i] * (z ? z[i] : 1); });
         const float gate = sigmoid(z ? dot * inverse_rms(x, width) : dot);
-        return team.each(count, [&](int i) { out[i] *= gate; });
+        return team.set(out, count, [&](int i) { return out[i] * gate; });
       }
       case Formula::kMix:
-        return team.each(count, [&](int i) {
+        team.set(out, count, [&](int i) {
           float sum = 0;
-          for (int from = i; from < operands[2].count; from += count) sum += y[from] * sigmoid(z[from]);
-          out[i] = sum, x[i] = 0;
+          const int total = operands[2].count;
+          if (total == kStreams * count) {  // known, so that the loads go out together
+            NTX_UNROLL for (int from = 0; from < kStreams; ++from) sum +=
+                y[from * count + i] * sigmoid(z[from * count + i]);
+          } else {
+            for (int from = i; from < total; from += count) sum += y[from] * sigmoid(z[from]);
+          }
+          return sum;
         });
+        return team.set(x, count, [](int) { return 0.0f; });
       case Formula::kInject: {
         const float weight = 2 * sigmoid(*y);
-        return team.each(count, [&](int i) { out[i] += weight * x[i]; });
+        return team.set(out, count, [&](int i) { return out[i] + weight * x[i]; });
       }
       case Formula::kClear:
-        return team.each(count, [&](int i) { out[i] = 0; });
+        return team.set(out, count, [](int) { return 0.0f; });
       case Formula::kPlainNorm: {
         const float scale = inverse_rms(x, count);
-        return team.each(count, [&](int i) { out[i] = x[i] * scale; });
+        return team.set(out, count, [&](int i) { return x[i] * scale; });
       }
       case Formula::kAddNorm: {
         const float scale = inverse_rms(x, count);
-        return team.each(count, [&](int i) { out[i] += x[i] * scale * y[i]; });
+        return team.set(out, count, [&](int i) { return out[i] + x[i] * scale * y[i]; });
       }
       case Formula::kSiluProduct:
-        return team.each(count, [&](int i) { out[i] = silu(x[i]) * y[i]; });
+        return team.set(out, count, [&](int i) { return silu(x[i]) * y[i]; });
       case Formula::kGeluProduct:
-        return team.each(count, [&](int i) { out[i] = gelu(x[i]) * y[i]; });
+        return team.set(out, count, [&](int i) { return gelu(x[i]) * y[i]; });
       case Formula::kCap:
-        return team.each(count, [&](int i) { out[i] = epsilon * tanhf(out[i] / epsilon); });
+        return team.set(out, count, [&](int i) { return epsilon * tanhf(out[i] / epsilon); });
       case Formula::kTimes: {
         const float factor = *x;
-        return team.each(count, [&](int i) { out[i] *= factor; });
+        return team.set(out, count, [&](int i) { return out[i] * factor; });
       }
       case Formula::kAdd:
-        return team.each(count, [&](int i) { out[i] += x[i]; });
+        return team.set(out, count, [&](int i) { return out[i] + x[i]; });
       case Formula::kLayerNorm: {
         const float mean = team.sum(count, [&](int i) { return out[i]; }) / float(count);
-        team.each(count, [&](int i) { out[i] -= mean; });
+        team.set(out, count, [&](int i) { return out[i] - mean; });
         const float scale = inverse_rms(out, count);
-        return team.each(count, [&](int i) { out[i] = out[i] * scale * x[i] + y[i]; });
+        return team.set(out, count, [&](int i) { return out[i] * scale * x[i] + y[i]; });
       }
       case Formula::kExactGelu:
-        return team.each(count, [&](int i) { out[i] = exact_gelu(x[i]); });
+        return team.set(out, count, [&](int i) { return exact_gelu(x[i]); });
       case Formula::kCappedProduct:
-        return team.each(count,
-                         [&](int i) { out[i] = a * tanhf(x[i] / a) * sigmoid(x[i]) * b * tanhf(y[i] / b); });
+        return team.set(out, count,
+                        [&](int i) { return a * tanhf(x[i] / a) * sigmoid(x[i]) * b * tanhf(y[i] / b); });
       case Formula::kLimitedProduct:  // by comparing, which keeps NaN
-        return team.each(count,
-                         [&](int i) { out[i] = silu(lesser(x[i], a)) * greater(lesser(y[i], a), -a); });
+        return team.set(out, count,
+                        [&](int i) { return silu(lesser(x[i], a)) * greater(lesser(y[i], a), -a); });
       case Formula::kSquaredRelu:
-        return team.each(count, [&](int i) { out[i] = x[i] < 0 ? 0 : x[i] * x[i]; });
+        return team.set(out, count, [&](int i) { return x[i] < 0 ? 0 : x[i] * x[i]; });
       case Formula::kClip: {
-        if (x) team.each(count, [&](int i) { out[i] *= x[i]; });
+        if (x) team.set(out, count, [&](int i) { return out[i] * x[i]; });
         const float length = sqrtf(team.sum(count, [&](int i) { return out[i] * out[i]; }));
         const float factor = lesser(a / (length + epsilon), 1.0f);
-        return team.each(count, [&](int i) { out[i] *= factor; });
+        return team.set(out, count, [&](int i) { return out[i] * factor; });
       }
       case Formula::kRotate:
         return team.each(count / 2, [&](int i) {
@@ -248,14 +267,15 @@ struct RowWork {
         return mix_over_depth(team, count, epsilon, y, z, operands[3].count / count, x, out);
       case Formula::kMessageGate: {
         const float* forget = at(4);
-        return team.each(count, [&](int i) { out[i] = (1 - tanhf(forget[i])) * x[i] + tanhf(z[i]) * y[i]; });
+        return team.set(out, count,
+                        [&](int i) { return (1 - tanhf(forget[i])) * x[i] + tanhf(z[i]) * y[i]; });
       }
       case Formula::kSkipGateNorm: {
         const float* skips = at(4);
         const int head_size = count / operands[4].count;
-        team.each(count, [&](int i) { out[i] = (out[i] + skips[i / head_size] * x[i]) * silu(y[i]); });
+        team.set(out, count, [&](int i) { return (out[i] + skips[i / head_size] * x[i]) * silu(y[i]); });
         const float scale = inverse_rms(out, count);
-        return team.each(count, [&](int i) { out[i] *= scale * z[i]; });
+        return team.set(out, count, [&](int i) { return out[i] * (scale * z[i]); });
       }
       case Formula::kDecay:
         return team.each(count, [&](int i) {

@@ -9,6 +9,11 @@ struct LoneThread {
     for (int i = 0; i < count; ++i) visit(i);
   }
 
+  template <class Value>
+  void set(float* out, int count, Value value) const {
+    for (int i = 0; i < count; ++i) out[i] = value(i);
+  }
+
   template <class Term>
   float sum(int count, Term term) const {
     constexpr int kChains = 16;  // independent sums, which the compiler may turn into vector code
