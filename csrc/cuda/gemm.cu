@@ -77,10 +77,11 @@ __global__ void __launch_bounds__(kThreads, blocks_per_multiprocessor(Octets))
     const unsigned step = opaque(plain_step);
     if (!copies_fragments<Arithmetic>(threadIdx.x)) return;
     const uint8_t* from = arguments.input.fragments +
-                          (size_t(blockIdx.x) * Octets * steps + step) * kOctetBytes + 16 * threadIdx.x;
+                          size_t(fragment_index(blockIdx.x * Octets, step, steps)) * kOctetBytes +
+                          16 * threadIdx.x;
     NTX_UNROLL for (int octet = 0; octet < Octets; ++octet) {
       copy_async(shared_memory() + step % 2 * kStepBytes + octet * kOctetBytes + 16 * threadIdx.x,
-                 from + size_t(octet * steps) * kOctetBytes);
+                 from + octet * kOctetBytes);
     }
   };
   await_inputs();
@@ -89,24 +90,17 @@ __global__ void __launch_bounds__(kThreads, blocks_per_multiprocessor(Octets))
 
   Sums<Octets> sums = {}, split_sums = {};
   int split_end = arguments.split_steps;
-  for (int step = first_step; step < end_step; ++step) {
-    await_copies<0>();
-    __syncthreads();
-    if (step + 1 < end_step) fetch_fragments(step + 1);
-    Arithmetic operand;
-    with_format<Set>(type, [&]<class F>(F) {
-      rows.unpack<F>(step, end_step, shared_table(arguments.table_offset), operand);
-    });
-    commit_copies();
-    operand.template multiply<Octets>(shared_memory() + step % 2 * kStepBytes, InTurn ? split_sums : sums);
-    if (InTurn && step + 1 == lesser(split_end, steps)) {
-      split_end += arguments.split_steps;
-      NTX_UNROLL for (int i = 0; i < 8 * Octets; ++i) {
-        float& part = split_sums[i / 8][i / 4 % 2][i % 4];
-        sums[i / 8][i / 4 % 2][i % 4] += part, part = 0;
-      }
+  const auto end_split = [&](int step) {
+    if (!InTurn || step + 1 != lesser(split_end, steps)) return;
+    split_end += arguments.split_steps;
+    NTX_UNROLL for (int i = 0; i < 8 * Octets; ++i) {
+      float& part = split_sums[i / 8][i / 4 % 2][i % 4];
+      sums[i / 8][i / 4 % 2][i % 4] += part, part = 0;
     }
-  }
+  };
+  multiply_steps<Arithmetic, Set, Octets, Octets == kMaxOctets>(
+      type, rows, first_step, end_step, arguments.table_offset, InTurn ? split_sums : sums, fetch_fragments,
+      end_split);
   if (!InTurn && gridDim.z > 1 && !join_splits<Octets>(arguments.scratch, sums)) return;
 
   // Looked up again, so that it takes no registers during the loop.
@@ -207,44 +201,62 @@ int choose_split_steps(int multiprocessors, int slots, int octets, int tiles, in
   return best_steps;
 }
 
+// A product's size, apart from its rows of input.
+struct Extent {
+  const Card& card;
+  bool bytes;
+  FormatSet set;
+  int outputs, steps;
+
+  int octet_bytes() const { return bytes ? Bytes::kOctetBytes : Halves::kOctetBytes; }
+  int octets(int rows) const { return kernel_for(bytes, set, rows, false).octets; }
+  int tiles(int rows, int octets) const {
+    return ceil_div(outputs, kBlockRows) * ceil_div(rows, octets * kOctet);
+  }
+
+  bool has_room_for_parts(int rows, int split_steps) const {
+    // Each product can end in a partial tile.
+    const size_t padded_outputs = (outputs / kBlockRows + kMaxProducts) * kBlockRows;
+    return padded_outputs * round_up(rows, octets(rows) * kOctet) * ceil_div(steps, split_steps) *
+               sizeof(float) <=
+           gemm_parts_bytes(card.multiprocessors);
+  }
+
+  int split_steps(int rows) const {
+    const int own = octets(rows);
+    int chosen = choose_split_steps(card.multiprocessors, blocks_at_once(card, own, octet_bytes()), own,
+                                    tiles(rows, own), steps);
+    while (chosen < steps && !has_room_for_parts(rows, chosen)) chosen += 2;
+    return chosen;
+  }
+
+  // For splits that were chosen for another number of rows.
+  bool takes_in_turn(int rows, int split_steps) const {
+    const bool fills_card = rows > kOctet && tiles(rows, kInTurnOctets) >= card.multiprocessors;
+    return split_steps < steps && (fills_card || !has_room_for_parts(rows, split_steps));
+  }
+};
+
 void launch_set(FormatSet set, Stream& stream, const Card& card, const InputView& input,
                 const GemmInput& prepared, int total_outputs, std::span<const Product> products,
                 const SplitScratch& scratch, bool exact) {
-  const int octet_bytes = prepared.bytes ? Bytes::kOctetBytes : Halves::kOctetBytes;
-  const int steps = ceil_div(input.width, kDepth), row_tiles = ceil_div(total_outputs, kBlockRows);
-  const auto token_tiles = [](int rows, int octets) { return ceil_div(rows, octets * kOctet); };
-  const auto has_room = [&](int rows, int octets, int split_steps) {
-    // Each product can end in a partial tile.
-    const size_t tiles = (total_outputs / kBlockRows + kMaxProducts) * size_t(token_tiles(rows, octets));
-    return tiles * ceil_div(steps, split_steps) * kBlockRows * octets * kOctet * sizeof(float) <=
-           gemm_parts_bytes(card.multiprocessors);
-  };
-  const auto split_steps_for = [&](int rows) {
-    const int octets = kernel_for(prepared.bytes, set, rows, false).octets;
-    int chosen = choose_split_steps(card.multiprocessors, blocks_at_once(card, octets, octet_bytes), octets,
-                                    row_tiles * token_tiles(rows, octets), steps);
-    while (chosen < steps && !has_room(rows, octets, chosen)) chosen += 2;
-    return chosen;
-  };
+  const Extent extent{card, prepared.bytes, set, total_outputs, ceil_div(input.width, kDepth)};
   // Every exact pass cuts its sums as suits one row.
-  const int split_steps = split_steps_for(exact ? 1 : input.rows);
-  const int widest = kernel_for(prepared.bytes, set, input.rows, false).octets;
-  const bool fills_card = row_tiles * token_tiles(input.rows, kInTurnOctets) >= card.multiprocessors;
-  const bool in_turn = exact && split_steps < steps &&
-                       ((input.rows > kOctet && fills_card) || !has_room(input.rows, widest, split_steps));
+  const int split_steps = extent.split_steps(exact ? 1 : input.rows);
+  const bool in_turn = exact && extent.takes_in_turn(input.rows, split_steps);
   const Kernel* kernel = &kernel_for(prepared.bytes, set, input.rows, in_turn);
 
   int stage_bytes = 0;
   for (const Product& product : products) stage_bytes = greater(stage_bytes, warp_stage_bytes(product.type));
-  const auto table_offset = [&] { return 2 * kernel->octets * octet_bytes + kWarps * stage_bytes; };
+  const auto table_offset = [&] { return 2 * kernel->octets * extent.octet_bytes() + kWarps * stage_bytes; };
   const auto shared_bytes = [&] { return size_t(table_offset() + shared_table_bytes(products)); };
   // F32 weights. Narrower tiles change no result.
   if (shared_bytes() > kSharedLimit) kernel = &kernel_for(false, set, kMaxOctets / 2 * kOctet, in_turn);
 
   const ProductList list =
       list_products(products, [](const Product& each) { return ceil_div(each.rows, kBlockRows); });
-  const dim3 grid(token_tiles(input.rows, kernel->octets), list.blocks(),
-                  in_turn ? 1 : ceil_div(steps, split_steps));
+  const dim3 grid(ceil_div(input.rows, kernel->octets * kOctet), list.blocks(),
+                  in_turn ? 1 : ceil_div(extent.steps, split_steps));
   require(grid.z == 1 || grid.x * grid.y <= kCounters, "too many split tiles");
   stream.launch(kernel->run, {grid, kThreads, shared_bytes()},
                 {list, prepared, scratch, input.rows, input.width, split_steps, stage_bytes, table_offset()});

@@ -45,7 +45,7 @@ __device__ __forceinline__ void write_bytes(uint8_t* step, int token, int first,
       pack_halves(sum * scale, other_sum * scale);
 }
 
-// Fragments are [octet][step]. A row is scaled to the middle of the range of halves, which its values or
+// A row is scaled to the middle of the range of halves, which its values or
 // their sums could otherwise leave.
 template <class Arithmetic>
 __global__ void __launch_bounds__(kMostThreads) input_kernel(const Arguments arguments) {
@@ -71,13 +71,15 @@ __global__ void __launch_bounds__(kMostThreads) input_kernel(const Arguments arg
 
   const int steps = ceil_div(input.width, kDepth);
   const bool still_loaded = input.width <= 16 * int(blockDim.x);
-  uint8_t* octet = arguments.out.fragments + size_t(token / kOctet) * steps * Arithmetic::kOctetBytes;
+  uint8_t* octet =
+      arguments.out.fragments + size_t(fragment_index(token / kOctet, 0, steps)) * Arithmetic::kOctetBytes;
   // A warp's lanes stay together, with or without anything to write.
   for (int first = 16 * threadIdx.x; first - 16 * lane_index() < steps * kDepth; first += 16 * blockDim.x) {
     const bool inside = first < input.width;
     if (inside && !still_loaded) load_inputs(input, token, first, values);
     NTX_UNROLL for (int i = 0; i < 16; ++i) values[i] = inside ? values[i] * inverse : 0;
-    uint8_t* step = first < steps * kDepth ? octet + first / kDepth * Arithmetic::kOctetBytes : nullptr;
+    uint8_t* step =
+        first < steps * kDepth ? octet + first / kDepth * kMaxOctets * Arithmetic::kOctetBytes : nullptr;
     if constexpr (std::is_same_v<Arithmetic, Bytes>) {
       write_bytes(step, token % kOctet, first % kDepth, values);
     } else {

@@ -21,6 +21,12 @@ constexpr int kDepth = 4 * kGroup;  // terms in a step: a group for each of four
 constexpr int kOctet = 8;           // tokens in one MMA
 constexpr int kMaxOctets = 16;
 
+// Fragments are [tile of kMaxOctets][step][octet], so a block's copies for a step lie at fixed distances.
+// This counts octets' steps.
+NTX_INLINE unsigned fragment_index(unsigned octet, unsigned step, unsigned steps) {
+  return (octet / kMaxOctets * steps + step) * kMaxOctets + octet % kMaxOctets;
+}
+
 // How a warp's weight rows wait in shared memory: whole blocks, for one step or two.
 template <class F>
 struct Staging {
@@ -60,8 +66,8 @@ __device__ __forceinline__ void unpack_halves(const uint8_t* row, unsigned index
 
 // A lane's part in moving its four weight rows from memory to MMA operands.
 //
-// All formats share one loop. Their address arithmetic starts from opaque values, or the compiler would move
-// that of every format out of the loop, where it does not fit the registers.
+// Address arithmetic starts from opaque values, or the compiler would move it out of the loop, where it does
+// not fit the registers.
 struct WeightRows {
   const uint8_t* tile;  // the block's first row, which is aligned
   uint32_t offsets[4];  // from there; rows past the matrix repeat its last one
@@ -159,6 +165,35 @@ struct Halves {
     }
   }
 };
+
+// Adds the products of a run of steps, the first of which has been fetched, and calls `after` behind each.
+//
+// A loop of its own for each format is a tenth faster, since the sums then stay in their registers. It takes
+// long to compile, so only the kernels that read long prompts have one.
+template <class Arithmetic, FormatSet Set, int Octets, bool OwnLoops, class Fetch, class After>
+__device__ __forceinline__ void multiply_steps(WeightType type, const WeightRows& rows, int first_step,
+                                               int end_step, int table_offset, Sums<Octets>& sums,
+                                               Fetch fetch_fragments, After after) {
+  const auto loop = [&](auto with_own_format) {
+    for (int step = first_step; step < end_step; ++step) {
+      await_copies<0>();
+      __syncthreads();
+      if (step + 1 < end_step) fetch_fragments(step + 1);
+      Arithmetic operand;
+      with_own_format(
+          [&]<class F>(F) { rows.unpack<F>(step, end_step, shared_table(table_offset), operand); });
+      commit_copies();
+      operand.template multiply<Octets>(shared_memory() + step % 2 * (Octets * Arithmetic::kOctetBytes),
+                                        sums);
+      after(step);
+    }
+  };
+  if constexpr (OwnLoops) {
+    with_format<Set>(type, [&](auto format) { loop([&](auto visit) { visit(format); }); });
+  } else {
+    loop([&](auto visit) { with_format<Set>(type, visit); });
+  }
+}
 
 // Whether the thread has 16 bytes of each octet's step to copy.
 template <class Arithmetic>

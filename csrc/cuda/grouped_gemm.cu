@@ -120,15 +120,15 @@ __global__ void __launch_bounds__(kThreads, blocks_per_multiprocessor(Octets))
     // Those past the tile's end repeat its last.
     const int place = tile.places.first + lesser(int(threadIdx.x), tile.places.count - 1);
     const int row = arguments.input_row(place);
-    tokens()[threadIdx.x] = {
-        uint32_t(row / kOctet * steps * kOctetBytes + row % kOctet * Arithmetic::kTokenBytes),
-        input.prepared.scales[row] * tile.scales[blockIdx.y]};
+    tokens()[threadIdx.x] = {uint32_t(fragment_index(row / kOctet, 0, steps) * kOctetBytes +
+                                      row % kOctet * Arithmetic::kTokenBytes),
+                             input.prepared.scales[row] * tile.scales[blockIdx.y]};
   }
   __syncthreads();
   const auto fetch_fragments = [&](int plain_step) {
     const unsigned step = opaque(plain_step), thread = opaque(threadIdx.x);
     if (!copies_fragments<Arithmetic>(thread)) return;
-    const uint8_t* from = input.prepared.fragments + step * kOctetBytes;
+    const uint8_t* from = input.prepared.fragments + step * kMaxOctets * kOctetBytes;
     NTX_UNROLL for (int octet = 0; octet < Octets; ++octet) {
       copy_async(
           shared_memory() + step % 2 * kStepBytes + octet * kOctetBytes + 16 * thread,
@@ -140,17 +140,8 @@ __global__ void __launch_bounds__(kThreads, blocks_per_multiprocessor(Octets))
   commit_copies();
 
   Sums<Octets> sums = {};
-  for (int step = 0; step < steps; ++step) {
-    await_copies<0>();
-    __syncthreads();
-    if (step + 1 < steps) fetch_fragments(step + 1);
-    Arithmetic operand;
-    with_format<Set>(type, [&]<class F>(F) {
-      rows.unpack<F>(step, steps, shared_table(arguments.shared.table_offset), operand);
-    });
-    commit_copies();
-    operand.template multiply<Octets>(shared_memory() + step % 2 * kStepBytes, sums);
-  }
+  multiply_steps<Arithmetic, Set, Octets, false>(type, rows, 0, steps, arguments.shared.table_offset, sums,
+                                                 fetch_fragments, [](int) {});
 
   // Looked up again, so that they take no registers during the loop.
   const unsigned part = opaque(blockIdx.y), thread = opaque(threadIdx.x);
@@ -252,7 +243,8 @@ void launch_picked_gemm(Stream& stream, const GroupedInput& input, const ExpertP
 }
 
 int gemm_rows_within(size_t fragment_bytes, int width) {
-  return int(fragment_bytes / (ceil_div(width, kDepth) * Halves::kOctetBytes)) * kOctet;
+  constexpr int kTileRows = kMaxOctets * kOctet;
+  return int(fragment_bytes / gemm_fragment_bytes(kTileRows, width)) * kTileRows;
 }
 
 void load_grouped_gemm_kernels() {

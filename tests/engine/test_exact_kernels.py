@@ -17,14 +17,14 @@ from tests.engine.test_mixtures import RESIDENT, TOKENS, caches
 pytestmark = pytest.mark.parametrize("backend", DEVICES[1:])
 
 
-def in_one_pass_and_in_pieces(model, backend, tokens, rows, **options):
+def in_one_pass_and_in_pieces(model, backend, tokens, rows, expected=None, **options):
     """The pieces are long passes, a short one, and single rows, of which the last replays from a graph."""
     results = []
     for limit, singles in ((len(tokens), 0), (rows, 3)):
         with load(model.path, backend, ctx=len(tokens), rows=limit, exact=True, **options) as runner:
             results.append(prefill_then_decode(runner, tokens, singles))
     np.testing.assert_array_equal(*results)
-    return worst_error(results[0], model.logits(tokens))
+    return worst_error(results[0], model.logits(tokens) if expected is None else expected)
 
 
 @pytest.mark.parametrize(
@@ -42,7 +42,11 @@ def test_products(tmp_path, monkeypatch, types, gemm, tolerance, backend):
     width, count, rows = (1024, 1203, 590) if backend == "cuda" else (256, 131, 59)
     shape = Shape(width=width, ffn=1280, kv_heads=1, layers=1)
     model = RandomModel(tmp_path / "model.gguf", types, shape, short_scales=True)
-    assert in_one_pass_and_in_pieces(model, backend, model.tokens(count), rows) < tolerance
+    tokens, expected = model.tokens(count), None
+    if gemm == "int8":  # the CPU rounds alike, and that alone moves one of the wide model's positions by 5%
+        with load(model.path, "avx2", ctx=count, exact=True) as runner:
+            expected = prefill_then_decode(runner, tokens, 0)
+    assert in_one_pass_and_in_pieces(model, backend, tokens, rows, expected) < tolerance
 
 
 @pytest.mark.parametrize(
