@@ -79,6 +79,8 @@ class BlockAttention : Task<Size> {
       fetch_first();
       const float* norm = warp_index() == 0 ? arguments_.attention.query_norm : arguments_.attention.key_norm;
       if (norm && warp_index() < 2) prefetch(norm + lane_index() * Size / kWarp);
+    } else if (Split) {
+      warm(first_step);
     }
     await_inputs();
     const bool has_own_key = fused && first_step + 1 == steps_;
@@ -177,6 +179,14 @@ class BlockAttention : Task<Size> {
       }
     }
     commit_copies();
+  }
+
+  // Brings a step to L2, which is safe while an earlier kernel still writes some of it.
+  __device__ __forceinline__ void warm(int step) const {
+    for (int tile = 0; tile < 2 * kKeys / kPageSize; ++tile) {
+      const int slot = greater(first_seen_, lesser(step * kKeys + tile / 2 * kPageSize, last_.slot));
+      prefetch_all(arguments_.tile(last_, slot, blockIdx.y, tile % 2), kPageSize * kKeyBytes);
+    }
   }
 
   // The scales of one of the warp's keys, two to a word.

@@ -153,7 +153,11 @@ void CudaExecutor::run(const Pass& pass, bool repeatable, const std::function<vo
   if (pass.rows.empty()) {
     stream_.signal(finished_uploading_);
     is_replaying_ = true;
-    return repeat(pass, operations);
+    return repeat(pass, [&] {
+      replayed_tracks_.clear();
+      operations();
+      launch_keep(stream_, recurrence_, replayed_tracks_);
+    });
   }
   repeatable ? repeat(pass, operations) : operations();
   meanwhile();
@@ -233,7 +237,11 @@ void CudaExecutor::convolve(const Convolution& convolution) {
 
 void CudaExecutor::apply_delta_rule(const DeltaRule& rule) { launch_delta_rule(stream_, recurrence_, rule); }
 
-void CudaExecutor::keep(const Keeping& keeping) { launch_keep(stream_, recurrence_, keeping); }
+void CudaExecutor::keep(const Keeping& keeping) {
+  const std::span tracks(keeping.tracks, keeping.count);
+  if (!is_replaying_) return launch_keep(stream_, recurrence_, tracks);
+  replayed_tracks_.insert(replayed_tracks_.end(), tracks.begin(), tracks.end());
+}
 
 void CudaExecutor::set_input(const Input& input) {
   input_ = {input.values,
@@ -269,7 +277,7 @@ void CudaExecutor::multiply(std::span<const Product> products) {
     launch_gemv(stream_, card_, input_, image_, for_integers);
   } else if (!for_integers.empty()) {
     if (!std::exchange(image_ready_, true)) launch_image_for_few_rows(stream_, input_, image_);
-    launch_few_rows(stream_, card_, input_, image_, for_integers);
+    launch_few_rows(stream_, card_, input_, image_, total_outputs_, for_integers);
   }
   for (const bool bytes : {false, true}) {
     if (for_gemm[bytes].empty()) continue;

@@ -73,6 +73,7 @@ class CudaExecutor final : public Executor {
   Patience patience_;
   Event finished_, finished_uploading_;
   bool is_replaying_ = false;
+  std::vector<Track> replayed_tracks_;
   uint8_t *device_description_, *image_;
   GemmInput gemm_input_;
   size_t fragment_bytes_ = 0;

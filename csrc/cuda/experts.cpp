@@ -101,7 +101,8 @@ void CudaExperts::multiply(const Stage& stage, const ExpertWork& work, std::span
       for (int i = 0; i < stage.products.parts; ++i) products.push_back(stage.product(job, i, first));
       const InputView own = stage.input_of(work, job.places);
       launch_image_for_few_rows(stream_, own, scratch_.image);
-      launch_few_rows(stream_, card_, own, scratch_.image, products);
+      launch_few_rows(stream_, card_, own, scratch_.image, stage.products.parts * stage.products.outputs,
+                      products);
       continue;
     }
     for (int i = 0; i < stage.products.parts; ++i) {
@@ -123,9 +124,9 @@ void CudaExperts::multiply_grouped(const Stage& stage, const ExpertWork& work,
     launch_gemm_input(stream_, stage.all_rows(pass_), prepared);
     return launch_grouped_gemm(stream_, {prepared, width, work.rows, 0}, stage.products, jobs);
   }
-  while (!jobs.empty()) {
+  for (const int most = most_prepared_rows(stage); !jobs.empty();) {
     const std::span before = jobs;
-    const RowRange run = take_run(jobs, most_prepared_rows(stage));
+    const RowRange run = take_run(jobs, most);
     launch_gemm_input(stream_, stage.input_of(work, run), prepared);
     launch_grouped_gemm(stream_, {prepared, width, nullptr, run.first}, stage.products,
                         before.first(before.size() - jobs.size()));

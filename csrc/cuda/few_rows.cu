@@ -18,12 +18,14 @@ namespace {
 
 using namespace few_rows;
 
-constexpr int kWarps = 8;
+constexpr int kMostWarps = 8;
 constexpr int kStages = 2;
 constexpr int kImageWarps = 4;
 
 // As many as its registers allow.
-constexpr int blocks_per_multiprocessor(int quartets) { return quartets <= 2 ? 2 : 1; }
+constexpr int warps_per_multiprocessor(int quartets) { return quartets <= 2 ? 16 : 8; }
+
+__device__ __forceinline__ int warp_count() { return blockDim.x / kWarp; }
 
 struct ImageArguments {
   InputView input;
@@ -64,8 +66,8 @@ struct FewRowsArguments {
 
 // Shared memory: the warps' pipelines, their sums of squares, their totals for each tile and quartet, then a
 // codebook.
-using Squares = float[kFewRows][kWarps];
-using Totals = float2[kWarps][kWarp];
+using Squares = float[kFewRows][kMostWarps];
+using Totals = float2[kWarp];  // of one warp
 
 // A block's weight rows.
 struct Run {
@@ -94,7 +96,7 @@ struct Fetcher {
                       run.weights + lesser(unit, run.last_unit));
       }
       if (++tile >= lesser(band + band_tiles, run.tiles)) {
-        column += kWarps * Stage<F>::kRowBytes;
+        column += warp_count() * Stage<F>::kRowBytes;
         if (column >= run.row_bytes) column = warp * Stage<F>::kRowBytes, band += band_tiles;
         tile = band;
       }
@@ -107,21 +109,21 @@ template <int Quartets>
 __device__ __forceinline__ void write_band(const FewRowsArguments& arguments, const Product& product,
                                            int first_row, int tiles, const Squares& squares,
                                            const Totals* totals) {
-  const int token = warp_index() % Quartets * kQuartet + lane_index() % kQuad;
-  if (token >= arguments.tokens) return;
-  float factor = 1;
-  if (arguments.normalized) {
-    float sum = 0;
-    NTX_UNROLL for (int warp = 0; warp < kWarps; ++warp) sum += squares[token][warp];
-    factor = rsqrtf(__fdividef(sum, float(arguments.width)) + arguments.norm_epsilon);
-  }
-  float* out = product.out + size_t(token) * product.out_stride;
-  for (int item = warp_index(); item < tiles * Quartets; item += kWarps) {
-    float sums[2] = {};
-    NTX_UNROLL for (int warp = 0; warp < kWarps; ++warp) {
-      const float2 two = totals[item][warp][lane_index()];
-      sums[0] += two.x, sums[1] += two.y;
+  const int warps = warp_count();
+  for (int item = warp_index(); item < tiles * Quartets; item += warps) {
+    const int token = item % Quartets * kQuartet + lane_index() % kQuad;
+    if (token >= arguments.tokens) continue;
+    float sums[2] = {}, all_squares = 0;
+    NTX_UNROLL for (int warp = 0; warp < kMostWarps; ++warp) {
+      if (warp >= warps) continue;
+      const float2 two = totals[item * warps + warp][lane_index()];
+      sums[0] += two.x, sums[1] += two.y, all_squares += squares[token][warp];
     }
+    const float factor =
+        arguments.normalized
+            ? rsqrtf(__fdividef(all_squares, float(arguments.width)) + arguments.norm_epsilon)
+            : 1;
+    float* out = product.out + size_t(token) * product.out_stride;
     NTX_UNROLL for (int i = 0; i < 2; ++i) {
       const int row = first_row + item / Quartets * kTileRows + lane_index() / kQuad + 8 * i;
       if (row >= product.rows) break;
@@ -136,9 +138,9 @@ __device__ __forceinline__ void multiply_run(const FewRowsArguments& arguments, 
                                              const Run& run) {
   // Through a shuffle, so that the compiler knows that all lanes have the same.
   const int warp = __shfl_sync(kAllLanes, warp_index(), 0), lane = lane_index();
-  const int steps = ceil_div(arguments.width, kStep);
+  const int steps = ceil_div(arguments.width, kStep), warps = warp_count();
   uint8_t* pipeline = shared_memory() + warp * arguments.pipeline_bytes;
-  Squares& squares = *reinterpret_cast<Squares*>(shared_memory() + kWarps * arguments.pipeline_bytes);
+  Squares& squares = *reinterpret_cast<Squares*>(shared_memory() + warps * arguments.pipeline_bytes);
   Totals* totals = reinterpret_cast<Totals*>(&squares + 1);
 
   if constexpr (F::kCoded) {
@@ -157,11 +159,11 @@ __device__ __forceinline__ void multiply_run(const FewRowsArguments& arguments, 
   int stage = 0;  // in bytes
   for (int band = 0; band < run.tiles; band += arguments.band_tiles) {
     const int tiles = lesser(arguments.band_tiles, run.tiles - band);
-    for (int item = 0; item < tiles * Quartets; ++item) totals[item][warp][lane] = {0, 0};
+    for (int item = 0; item < tiles * Quartets; ++item) totals[item * warps + warp][lane] = {0, 0};
     if (band == 0) await_inputs();
 
     float own_squares[Quartets] = {};
-    for (int step = warp; step < steps; step += kWarps) {
+    for (int step = warp; step < steps; step += warps) {
       const Activations<Quartets> activations(arguments.image[step]);
       int tile = 0;
       do {
@@ -181,9 +183,11 @@ __device__ __forceinline__ void multiply_run(const FewRowsArguments& arguments, 
         stage = Stage<F>::kBytes - stage;
 
         float2 sums[Quartets];
-        NTX_UNROLL for (int i = 0; i < Quartets; ++i) sums[i] = totals[tile * Quartets + i][warp][lane];
+        NTX_UNROLL for (int i = 0; i < Quartets; ++i) sums[i] =
+            totals[(tile * Quartets + i) * warps + warp][lane];
         multiply_step(upper, lower, activations, sums);
-        NTX_UNROLL for (int i = 0; i < Quartets; ++i) totals[tile * Quartets + i][warp][lane] = sums[i];
+        NTX_UNROLL for (int i = 0; i < Quartets; ++i) totals[(tile * Quartets + i) * warps + warp][lane] =
+            sums[i];
       } while (++tile < tiles);
       NTX_UNROLL for (int i = 0; i < Quartets; ++i) own_squares[i] += activations.notes[i].squares;
     }
@@ -197,7 +201,7 @@ __device__ __forceinline__ void multiply_run(const FewRowsArguments& arguments, 
 }
 
 template <FormatSet Set, int Quartets>
-__global__ void __launch_bounds__(kWarps* kWarp, blocks_per_multiprocessor(Quartets))
+__global__ void __launch_bounds__(kMostWarps* kWarp, warps_per_multiprocessor(Quartets) / kMostWarps)
     few_rows_kernel(const __grid_constant__ FewRowsArguments arguments) {
   let_next_kernel_start();
   int index = 0, first_block = 0;
@@ -225,8 +229,8 @@ int stage_bytes(const Product& product) {
   int bytes = 0;
   with_format(product.type, [&]<class F>(F) {
     if constexpr (F::kQuantized) {
-      static_assert(kWarps * kStages * Stage<F>::kBytes + sizeof(Squares) +
-                        2 * kFewRows / kQuartet * sizeof(Totals) <=
+      static_assert(kMostWarps * kStages * Stage<F>::kBytes + sizeof(Squares) +
+                        2 * kFewRows / kQuartet * kMostWarps * sizeof(Totals) <=
                     kSharedLimit);
       bytes = Stage<F>::kBytes;
     }
@@ -253,16 +257,39 @@ struct Cut {
   }
 };
 
+// What a block needs in shared memory, and how many such blocks share a multiprocessor.
+struct BlockRoom {
+  size_t fixed_bytes, tile_bytes;
+  int together;
+
+  BlockRoom(const Card& card, int warps, int quartets, int pipeline_bytes, int table_bytes)
+      : fixed_bytes(warps * pipeline_bytes + sizeof(Squares) + table_bytes),
+        tile_bytes(quartets * warps * sizeof(Totals)),
+        // The driver keeps 1 KiB of each block for itself.
+        together(lesser(warps_per_multiprocessor(quartets) / warps,
+                        int(card.shared_bytes / (fixed_bytes + 2 * tile_bytes + kKiB)))) {}
+};
+
+// The warp with the most steps of tiles sets the time. Where a matrix has few tiles, smaller blocks may
+// spread them better. This sets the order of a sum, so it goes by the whole matrix and a common format.
+int choose_warps(const Card& card, int quartets, int total_outputs, int width) {
+  constexpr int kFewerWarps = 5;
+  const auto longest = [&](int warps) {
+    const BlockRoom room(card, warps, quartets, kStages * Stage<format::Q6_K>::kBytes, 0);
+    return ceil_div(ceil_div(total_outputs, kTileRows), room.together * card.multiprocessors) *
+           ceil_div(ceil_div(width, kStep), warps);
+  };
+  return 8 * longest(kFewerWarps) <= 7 * longest(kMostWarps) ? kFewerWarps : kMostWarps;
+}
+
 void launch_set(FormatSet set, Stream& stream, const Card& card, const InputView& input, const uint8_t* image,
-                std::span<const Product> products) {
+                int total_outputs, std::span<const Product> products) {
   const int quartets = std::bit_ceil(unsigned(ceil_div(input.rows, kQuartet)));
+  const int warps = choose_warps(card, quartets, total_outputs, input.width);
   const int pipeline_bytes = kStages * stage_bytes(std::ranges::max(products, {}, stage_bytes));
   const int table_bytes = shared_table_bytes(products);
-  const size_t fixed_bytes = kWarps * pipeline_bytes + sizeof(Squares) + table_bytes,
-               tile_bytes = quartets * sizeof(Totals);
-  // The driver keeps 1 KiB of each block for itself.
-  const int together = lesser(blocks_per_multiprocessor(quartets),
-                              int(card.shared_bytes / (fixed_bytes + 2 * tile_bytes + kKiB)));
+  const auto [fixed_bytes, tile_bytes, together] =
+      BlockRoom(card, warps, quartets, pipeline_bytes, table_bytes);
   const size_t room = lesser(kSharedLimit, card.shared_bytes / together - kKiB) - fixed_bytes;
   const Cut cut(products, together * card.multiprocessors);
   const int band_tiles = ceil_div(cut.most_tiles, ceil_div(cut.most_tiles, int(room / tile_bytes)));
@@ -270,7 +297,7 @@ void launch_set(FormatSet set, Stream& stream, const Card& card, const InputView
   const auto& kernels =
       set == FormatSet::kBasic ? kKernels<FormatSet::kBasic> : kKernels<FormatSet::kExtended>;
   stream.launch(
-      kernels[quartets / 2], {dim3(cut.list.blocks()), kWarps * kWarp, shared_bytes},
+      kernels[quartets / 2], {dim3(cut.list.blocks()), warps * kWarp, shared_bytes},
       {cut.list, reinterpret_cast<const ImageStep*>(image), input.rows, input.width, input.norm != nullptr,
        input.norm_epsilon, band_tiles, pipeline_bytes, int(shared_bytes) - table_bytes});
 }
@@ -285,9 +312,9 @@ void launch_image_for_few_rows(Stream& stream, const InputView& input, uint8_t* 
 }
 
 void launch_few_rows(Stream& stream, const Card& card, const InputView& input, const uint8_t* image,
-                     std::span<const Product> products) {
+                     int total_outputs, std::span<const Product> products) {
   launch_by_set(products, [&](FormatSet set, std::span<const Product> chosen) {
-    launch_set(set, stream, card, input, image, chosen);
+    launch_set(set, stream, card, input, image, total_outputs, chosen);
   });
 }
 

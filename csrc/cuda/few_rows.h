@@ -9,9 +9,9 @@ constexpr int kFewRows = 16;  // the GEMM is faster for more
 
 size_t few_rows_image_bytes(int width);
 void launch_image_for_few_rows(Stream& stream, const InputView& input, uint8_t* image);
-// An output's bits depend on its row of weights and its row of input, and on nothing else in the launch.
+// `total_outputs` are of the whole matrices, so that no bit depends on how those are cut.
 void launch_few_rows(Stream& stream, const Card& card, const InputView& input, const uint8_t* image,
-                     std::span<const Product> products);
+                     int total_outputs, std::span<const Product> products);
 void load_few_rows_kernels();
 
 }  // namespace ntx::cuda

@@ -2,8 +2,10 @@
 //
 // Each warp takes whole weight rows, a chunk at a time, through a private pipeline in shared memory. That
 // gives every format 16-byte loads however its blocks are aligned, and has the first weights on their way
-// while the block is still quantising its activations.
+// while the block is still quantising its activations. Rows of half a chunk or less go in bundles, so that
+// all lanes have work. That changes no bit.
 #include <algorithm>
+#include <array>
 
 #include "cuda/block.cuh"
 #include "cuda/expert_kernels.h"
@@ -19,6 +21,13 @@ constexpr int kBlocksPerMultiprocessor = 2;
 constexpr int kStages = 2;  // more only crowd out warps
 constexpr int kMaxChunkBytes = kChunk / format::Q8_0::kWeights * format::Q8_0::kBytes;
 constexpr int kStagePadding = 32;  // a chunk starts anywhere in 16 bytes, and is read in whole words
+
+// A warp takes 1 << this of a matrix's rows at once.
+NTX_INLINE int bundle_doublings(int width, int rows) {
+  int doublings = 0;
+  while (greater(width, 2 * kGroup) << doublings <= kChunk / 2 && (rows >> doublings) % 2 == 0) ++doublings;
+  return doublings;
+}
 
 struct GroupScale {
   float scale;
@@ -170,18 +179,24 @@ __device__ __forceinline__ float add_group(const Group& group, const uint4 (&act
   return fmaf(value, scale, total);
 }
 
-template <class F>
-__device__ __forceinline__ void multiply_rows(const Common& arguments, const Product& product, int first_row,
-                                              int row_step, Fetcher fetcher, uint8_t* stages, float factor) {
+// `first_row`, `row_step` and the fetcher count bundles.
+template <class F, bool Narrow>
+__device__ __forceinline__ void multiply_rows(const Common& arguments, const Product& product, int doublings,
+                                              int first_row, int row_step, Fetcher fetcher, uint8_t* stages,
+                                              float factor) {
   constexpr int kChunkBytes = kChunk / F::kWeights * F::kBytes;
   const Image image(shared_memory(), arguments.input.width);
   const int groups = arguments.input.width / kGroup;
-  const unsigned lane = lane_index();
   const uint32_t* table = shared_table(arguments.table_offset);
   unsigned stage = 0;
 
-  for (int row = first_row; row < product.rows; row += row_step) {
-    const int skew = F::kAlign == 16 ? 0 : unsigned(row) * unsigned(fetcher.row_bytes) % 16;
+  for (int index = first_row; index << doublings < product.rows; index += row_step) {
+    // Worked out anew, since there are no registers to keep them in.
+    const unsigned own = Narrow ? opaque(threadIdx.x) % kWarp : lane_index();
+    const unsigned lanes = kWarp >> doublings, lane = own & (lanes - 1), member = (own << doublings) / kWarp;
+    const int row = (index << doublings) + member;
+    const int skew = (F::kAlign == 16 ? 0 : unsigned(index) * unsigned(fetcher.row_bytes) % 16) +
+                     member * (fetcher.row_bytes >> doublings);
     const float bias = product.bias ? product.bias[row] : 0;
     float total = 0;
     for (int chunk = 0; chunk * 2 * kWarp < groups; ++chunk) {
@@ -204,24 +219,27 @@ __device__ __forceinline__ void multiply_rows(const Common& arguments, const Pro
       total = add_group<F>(pair[1], {quants[2 * kWarp], quants[3 * kWarp]}, bits_as<float>(scales.z),
                            scales.w, total);
     }
-    total = warp_sum(total);
+    NTX_UNROLL for (unsigned step = kWarp / 2; step > 0; step /= 2) {
+      if (step < lanes) total += __shfl_xor_sync(kAllLanes, total, step);
+    }
     if (lane == 0) write_output(product, product.out + row, fmaf(total, factor, bias));
   }
 }
 
-template <FormatSet Set>
+template <FormatSet Set, bool Narrow>
 __device__ __forceinline__ void multiply_share(const Common& arguments, const ProductList::Share& share) {
   let_next_kernel_start();
   const Product& product = share.product;
   const BlockShape shape = block_shape<Set>(product.type);
-  const int row_bytes = arguments.input.width / shape.weights * shape.bytes;
+  const int doublings = Narrow ? bundle_doublings(arguments.input.width, product.rows) : 0;
+  const int row_bytes = arguments.input.width / shape.weights * shape.bytes << doublings;
   // Neighbouring rows go to different blocks, so that a few rows more or less spread over all of them.
   const int first_row = warp_index() * share.blocks + share.block;
   const int row_step = share.blocks * int(blockDim.x / kWarp);
 
   Fetcher fetcher{product.weights + size_t(first_row) * row_bytes,
                   size_t(row_step) * row_bytes,
-                  ceil_div(product.rows - first_row, row_step),
+                  ceil_div((product.rows >> doublings) - first_row, row_step),
                   row_bytes,
                   kChunk / shape.weights * shape.bytes,
                   0};
@@ -239,7 +257,7 @@ __device__ __forceinline__ void multiply_share(const Common& arguments, const Pr
   const float factor = prepare_image<Set>(arguments) * product.scale;
   with_format<Set>(product.type, [&]<class F>(F) {
     if constexpr (F::kQuantized)
-      multiply_rows<F>(arguments, product, first_row, row_step, fetcher, stages, factor);
+      multiply_rows<F, Narrow>(arguments, product, doublings, first_row, row_step, fetcher, stages, factor);
   });
 }
 
@@ -249,15 +267,15 @@ struct GemvArguments {
 };
 
 // Two blocks' worth of registers fit a multiprocessor, so that the next kernel can start beside this one.
-template <FormatSet Set>
+template <FormatSet Set, bool Narrow>
 __global__ void __launch_bounds__(kMaxWarps* kWarp, kBlocksPerMultiprocessor)
     gemv_kernel(const __grid_constant__ GemvArguments arguments) {
   // By its index, so that the product stays among the arguments. There are no registers for all of it.
   const ProductList& list = arguments.list;
   int index = 0, first = 0;
   while (int(blockIdx.x) >= list.ends[index]) first = list.ends[index++];
-  multiply_share<Set>(arguments.common,
-                      {list.products[index], int(blockIdx.x) - first, list.ends[index] - first});
+  multiply_share<Set, Narrow>(arguments.common,
+                              {list.products[index], int(blockIdx.x) - first, list.ends[index] - first});
 }
 
 constexpr size_t kBatch = 32;
@@ -268,12 +286,13 @@ struct BatchArguments {
   int weight_rows;
 };
 
-template <FormatSet Set>
+template <FormatSet Set, bool Narrow = false>
 __device__ __forceinline__ void multiply_own_row(Common common, const RowProduct& own, int weight_rows) {
   const size_t offset = size_t(own.input_row) * common.input.width;
   common.input.values += offset;
   if (common.input.up) common.input.up += offset;
-  multiply_share<Set>(common, {{own.weights, own.type, weight_rows, own.bias, own.out, 0, false, own.scale},
+  multiply_share<Set, Narrow>(common,
+                              {{own.weights, own.type, weight_rows, own.bias, own.out, 0, false, own.scale},
                                int(blockIdx.x),
                                int(gridDim.x)});
 }
@@ -293,7 +312,7 @@ struct PickedArguments {
 
 // The grid is (shares of the rows, picks, parts). Which weights to read is an input of gate and up. They hold
 // back later kernels until they have it, so down can start on its weights early.
-template <FormatSet Set>
+template <FormatSet Set, bool Narrow>
 __global__ void __launch_bounds__(kMaxWarps* kWarp, kBlocksPerMultiprocessor)
     picked_kernel(const __grid_constant__ PickedArguments arguments) {
   const ExpertProducts& products = arguments.products;
@@ -312,7 +331,7 @@ __global__ void __launch_bounds__(kMaxWarps* kWarp, kBlocksPerMultiprocessor)
                        products.by_place() ? place : place / arguments.picked.active,
                        products.types[blockIdx.z],
                        job.scales[part]};
-  multiply_own_row<Set>(arguments.common, own, job.rows[part]);
+  multiply_own_row<Set, Narrow>(arguments.common, own, job.rows[part]);
   // Memory would be idle between the two kernels.
   const int bytes = job.rows[kDown] * arguments.later_row_bytes, blocks = gridDim.x * gridDim.z;
   const int own_bytes = round_up(ceil_div(bytes, blocks), 128),
@@ -320,11 +339,21 @@ __global__ void __launch_bounds__(kMaxWarps* kWarp, kBlocksPerMultiprocessor)
   if (!job.in_ram) prefetch_all(job.weights[kDown] + first, lesser(own_bytes, bytes - first));
 }
 
+// In the order of BlockSizes::kernel(). The codebook formats leave no registers for bundles.
+constexpr std::array kGemvKernels{gemv_kernel<FormatSet::kAll, false>, gemv_kernel<FormatSet::kBasic, false>,
+                                  gemv_kernel<FormatSet::kBasic, true>};
+constexpr std::array kPickedKernels{picked_kernel<FormatSet::kAll, false>,
+                                    picked_kernel<FormatSet::kBasic, false>,
+                                    picked_kernel<FormatSet::kBasic, true>};
+
 struct BlockSizes {
   int stage_bytes = 0, warps, blocks;  // as many blocks as the card holds at once
   size_t shared_bytes;
   int table_offset;
   bool basic = true;  // or else the kernel for all formats runs: a second launch would cost more
+  bool bundles;
+
+  int kernel() const { return basic + bundles; }
 
   template <class Products>
   BlockSizes(const Card& card, const InputView& input, const Products& products) {
@@ -332,6 +361,7 @@ struct BlockSizes {
       stage_bytes = greater(stage_bytes, int(block_shape(product.type).bytes_for(kChunk)) + kStagePadding);
       basic &= set_of(product.type) == FormatSet::kBasic;
     }
+    bundles = basic && 2 * input.width <= kChunk;
     const int table_bytes = shared_table_bytes(products);
     warps =
         lesser(kMaxWarps, (int(kSharedLimit) - stages_offset(input) - table_bytes) / (kStages * stage_bytes));
@@ -370,14 +400,14 @@ void launch_gemv(Stream& stream, const Card& card, const InputView& input, const
   int blocks_left = sizes.blocks;  // shared out by bytes
   const ProductList list = list_products(products, [&](const Product& product) {
     const int fair = int((blocks_left * bytes_of(product) + total_bytes / 2) / total_bytes);
-    const int blocks = greater(1, lesser(fair, ceil_div(product.rows, 2)));
+    const int fewest_rows = sizes.bundles ? 8 << bundle_doublings(input.width, product.rows) : 2;
+    const int blocks = greater(1, lesser(fair, ceil_div(product.rows, fewest_rows)));
     blocks_left = greater(0, blocks_left - blocks);
     total_bytes -= bytes_of(product);
     return blocks;
   });
   stream.launch(
-      sizes.basic ? gemv_kernel<FormatSet::kBasic> : gemv_kernel<FormatSet::kAll>,
-      {dim3(list.blocks()), sizes.warps * kWarp, sizes.shared_bytes},
+      kGemvKernels[sizes.kernel()], {dim3(list.blocks()), sizes.warps * kWarp, sizes.shared_bytes},
       {list, {input, gemv_wants_image(input) ? image : nullptr, sizes.stage_bytes, sizes.table_offset}});
 }
 
@@ -398,19 +428,18 @@ void launch_picked_gemv(Stream& stream, const Card& card, const InputView& input
                         const ExpertProducts& products, const PickedExperts& picked, int places,
                         int later_row_bytes) {
   const BlockSizes sizes(card, input, products.formats());
+  const int block_rows = sizes.warps << (sizes.bundles ? bundle_doublings(input.width, products.outputs) : 0);
   const int blocks =
-      greater(1, lesser(sizes.blocks / (places * products.parts), ceil_div(products.outputs, sizes.warps)));
-  stream.launch(sizes.basic ? picked_kernel<FormatSet::kBasic> : picked_kernel<FormatSet::kAll>,
+      greater(1, lesser(sizes.blocks / (places * products.parts), ceil_div(products.outputs, block_rows)));
+  stream.launch(kPickedKernels[sizes.kernel()],
                 {dim3(blocks, places, products.parts), sizes.warps * kWarp, sizes.shared_bytes},
                 {{input, nullptr, sizes.stage_bytes, sizes.table_offset}, products, picked, later_row_bytes});
 }
 
 void load_gemv_kernels() {
-  load_kernel(picked_kernel<FormatSet::kBasic>);
-  load_kernel(picked_kernel<FormatSet::kAll>);
+  for (const auto kernel : kPickedKernels) load_kernel(kernel);
+  for (const auto kernel : kGemvKernels) load_kernel(kernel);
   load_kernel(gate_kernel);
-  load_kernel(gemv_kernel<FormatSet::kBasic>);
-  load_kernel(gemv_kernel<FormatSet::kAll>);
   load_kernel(batch_kernel<FormatSet::kBasic>);
   load_kernel(batch_kernel<FormatSet::kAll>);
 }

@@ -110,7 +110,7 @@ void launch_select_blocks(Stream& stream, int multiprocessors, const PassView& p
 constexpr int kDeltaHeadSize = 128;
 void launch_convolve(Stream& stream, const RecurrenceView& pass, const Convolution& convolution);
 void launch_delta_rule(Stream& stream, const RecurrenceView& pass, const DeltaRule& rule);
-void launch_keep(Stream& stream, const RecurrenceView& pass, const Keeping& keeping);
+void launch_keep(Stream& stream, const RecurrenceView& pass, std::span<const Track> tracks);
 void launch_rowwise(Stream& stream, int rows, std::span<const RowWork> chain, bool exact);
 
 void launch_stage_kv(Stream& stream, const AttentionPlan& plan, const Attention& attention);

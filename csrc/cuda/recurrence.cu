@@ -1,4 +1,6 @@
 // Layers with recurrent state: short convolutions, and the gated delta rule.
+#include <algorithm>
+
 #include "cuda/block.cuh"
 
 namespace ntx::cuda {
@@ -87,17 +89,26 @@ __device__ __forceinline__ void end_replay(const RecurrenceView& pass) {
   if (pass.rows == 0 && blockIdx.x + blockIdx.y + blockIdx.z == 0) await_inputs();
 }
 
+// A replay keeps the tracks of many layers at once, since launches would take most of its time.
+constexpr size_t kManyTracks = 64;
+template <size_t Count>
+struct Tracks {
+  Track tracks[Count];
+};
+
 // The grid is (tasks, floats, tracks).
+template <size_t Count>
 __global__ void __launch_bounds__(kThreads)
-    keep_kernel(const __grid_constant__ Arguments<Keeping> arguments) {
+    keep_kernel(const __grid_constant__ Arguments<Tracks<Count>> arguments) {
   let_next_kernel_start();
-  if (arguments.pass.rows > 0) await_inputs();
   const Track& track = arguments.work.tracks[blockIdx.z];
   if (const int first = (blockIdx.y * kThreads + threadIdx.x) * 4; first < track.width) {
-    track.keep(arguments.pass, blockIdx.x,
-               [&](float* to, const float* from) { store_four(to + first, load_four(from + first)); });
+    track.keep(arguments.pass, blockIdx.x, [&](float* to, const float* from) {
+      if (arguments.pass.rows > 0) await_inputs();  // only now, since finding the places takes several loads
+      store_four(to + first, load_four(from + first));
+    });
   }
-  end_replay(arguments.pass);
+  if (blockIdx.x + blockIdx.y + blockIdx.z == 0) await_inputs();
 }
 
 // The columns of a head's matrix do not depend on one another, so a block keeps 32 of them in registers
@@ -116,6 +127,7 @@ class DeltaBlock {
     float decay, strength;
   };
   struct Fetched {
+    const float* token;
     float4 query, key, decays;
     float value, decay_gate, strength_gate;
     DeltaStep step;
@@ -166,28 +178,31 @@ class DeltaBlock {
 
   // Returns whether any of the warp's steps is not simply a row of the pass that follows the one before.
   __device__ __forceinline__ bool stage_batch(int first, Staged* batch) const {
-    const int own = (warp_index() - kWarps) * kWarpSteps;
+    // The warps take turns, so that a few guesses are staged side by side.
+    const auto own = [](int i) { return i * kWarps + warp_index() - kWarps; };
     Fetched fetched[kWarpSteps] = {};
     bool irregular = false;
     NTX_UNROLL for (int i = 0; i < kWarpSteps; ++i) {
       DeltaStep& step = fetched[i].step;
-      const int index = first + own + i;
+      const int index = first + own(i);
       step = pass_.steps[chain_.steps.first + lesser(index, chain_.steps.count - 1)];
       if (index >= chain_.steps.count) step.node = kNoNode;
       if (index == 0 && step.start == DeltaStep::kFromState) step.start = DeltaStep::kGoOn;  // it is loaded
       irregular |= step.node == kNoNode || step.start != DeltaStep::kGoOn || step.save || !step.outputs;
+      // Any token will do for an idle step. A branch around its loads would make each step wait for the last.
+      fetched[i].token = rule_.track.of(pass_, greater(step.node, 0));
     }
     if (first == 0 && pass_.rows > 0) await_inputs();
     NTX_UNROLL for (int i = 0; i < kWarpSteps; ++i) fetch(fetched[i]);
     float decay_gate = 0, strength_gate = 0;
     NTX_UNROLL for (int i = 0; i < kWarpSteps; ++i) {
-      stage(fetched[i], batch[own + i]);
+      stage(fetched[i], batch[own(i)]);
       // As sums, since an index would move the array out of the registers.
       decay_gate += lane_index() == i ? fetched[i].decay_gate : 0;
       strength_gate += lane_index() == i ? fetched[i].strength_gate : 0;
     }
     if (lane_index() < kWarpSteps) {
-      Staged& to = batch[own + lane_index()];
+      Staged& to = batch[own(lane_index())];
       to.decay = kByChannel ? 1 : rule_.decay(head(), decay_gate);
       to.strength = kScans ? rule_.step(head(), decay_gate) : sigmoid(strength_gate);
     }
@@ -195,8 +210,7 @@ class DeltaBlock {
   }
 
   __device__ __forceinline__ void fetch(Fetched& fetched) const {
-    if (fetched.step.node == kNoNode) return;
-    const float* token = rule_.track.of(pass_, fetched.step.node);
+    const float* token = fetched.token;
     fetched.query =
         load_four(token + (kScans ? rule_.scan_query(head()) : rule_.query(head())) + 4 * lane_index());
     fetched.key = load_four(token + (kScans ? rule_.scan_key(head()) : rule_.key(head())) + 4 * lane_index());
@@ -303,6 +317,16 @@ void launch_rule(Stream& stream, const RecurrenceView& pass, const DeltaRule& ru
   stream.launch(delta_kernel<Kind>, {grid, 2 * kThreads, DeltaBlock<Kind>::kSharedBytes}, {pass, rule});
 }
 
+template <size_t Count>
+void keep_some(Stream& stream, const RecurrenceView& pass, std::span<const Track> tracks) {
+  Arguments<Tracks<Count>> arguments{pass, {}};
+  std::ranges::copy(tracks, arguments.work.tracks);
+  const int width = std::ranges::max(tracks, {}, &Track::width).width;
+  const dim3 grid(pass.chain_count + (pass.has_guesses ? pass.rows : 0), ceil_div(width, 4 * kThreads),
+                  unsigned(tracks.size()));
+  stream.launch(keep_kernel<Count>, {grid, kThreads}, arguments);
+}
+
 }  // namespace
 
 void launch_convolve(Stream& stream, const RecurrenceView& pass, const Convolution& convolution) {
@@ -321,18 +345,18 @@ void launch_delta_rule(Stream& stream, const RecurrenceView& pass, const DeltaRu
   launch(stream, pass, rule);
 }
 
-void launch_keep(Stream& stream, const RecurrenceView& pass, const Keeping& keeping) {
-  int width = 0;
-  for (const Track& track : keeping.tracks) width = greater(width, track.width);
-  const dim3 grid(pass.chain_count + (pass.has_guesses ? pass.rows : 0), ceil_div(width, 4 * kThreads),
-                  keeping.count);
-  stream.launch(keep_kernel, {grid, kThreads}, {pass, keeping});
+void launch_keep(Stream& stream, const RecurrenceView& pass, std::span<const Track> tracks) {
+  const auto launch =
+      tracks.size() <= Keeping::kMostTracks ? keep_some<Keeping::kMostTracks> : keep_some<kManyTracks>;
+  for (size_t first = 0; first < tracks.size(); first += kManyTracks)
+    launch(stream, pass, tracks.subspan(first, lesser(kManyTracks, tracks.size() - first)));
 }
 
 void load_recurrence_kernels() {
   load_kernel(convolve_kernel);
   load_kernel(recall_kernel);
-  load_kernel(keep_kernel);
+  load_kernel(keep_kernel<Keeping::kMostTracks>);
+  load_kernel(keep_kernel<kManyTracks>);
   load_kernel(any_convolve_kernel);
   load_kernel(delta_kernel<Rule::kDelta>);
   load_kernel(delta_kernel<Rule::kDeltaByChannel>);

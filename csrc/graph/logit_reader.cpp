@@ -106,16 +106,25 @@ int LogitReader::draw(Draw draw) {
   return drawn()[0];
 }
 
+bool LogitReader::list(size_t first, size_t count) {
+  const std::span lists(lists_.as<Shortlist>(), count);
+  for (size_t i = 0; i < count; ++i) {
+    lists[i].logits = logits_ + (first + i) * vocab_size_;
+    lists[i].temperature = list_temperature_;
+  }
+  return executor_.shortlist(lists);
+}
+
+void LogitReader::list_ahead(size_t rows) { is_listed_ = rows > 0 && rows <= kListsAtOnce && list(0, rows); }
+
 std::vector<Guess> LogitReader::likeliest(size_t count, float temperature) {
   require(temperature > 0, "probabilities need a temperature above zero");
+  const bool was_listed = std::exchange(is_listed_, false) && temperature == list_temperature_;
+  list_temperature_ = temperature;
   std::vector<Guess> guesses(logit_rows_.size() * count);
   for (size_t first = 0; first < logit_rows_.size(); first += kListsAtOnce) {
     const std::span lists(lists_.as<Shortlist>(), lesser(logit_rows_.size() - first, kListsAtOnce));
-    for (size_t i = 0; i < lists.size(); ++i) {
-      lists[i].logits = logits_ + (first + i) * vocab_size_;
-      lists[i].temperature = temperature;
-    }
-    const bool listed = executor_.shortlist(lists);
+    const bool listed = was_listed || list(first, lists.size());
     for (size_t i = 0; i < lists.size(); ++i) {
       const std::span<Guess> out = std::span(guesses).subspan((first + i) * count, count);
       if (listed && lists[i].count <= Shortlist::kRoom) {

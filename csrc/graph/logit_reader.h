@@ -22,9 +22,11 @@ class LogitReader {
   // Between queueing a pass and waiting for it: queues its draws behind it. What goes wrong is left for
   // drawn() to throw, so that the pass itself ends well.
   void queue_draws(const DrawSource& source, std::span<const int> logit_rows);
+  // At the same point: does the device's part of likeliest() at its last temperature, which spares a trip.
+  void list_ahead(size_t rows);
   // Once the pass has ended: which rows have logits. Throws if any is not finite.
   void accept(Pass&& pass);
-  void forget() { logit_rows_.clear(); }
+  void forget() { logit_rows_.clear(), is_listed_ = false; }
   // After that: a token for each of the queued draws.
   std::vector<int> drawn();
 
@@ -38,6 +40,8 @@ class LogitReader {
  private:
   // As many of the draws from `first` on as the device takes at once. False if it has nothing to do for them.
   bool queue_batch(size_t first, std::span<const int> logit_rows);
+  // False if the device makes no lists.
+  bool list(size_t first, size_t count);
 
   Executor& executor_;
   const size_t vocab_size_;
@@ -46,6 +50,8 @@ class LogitReader {
   std::optional<DeviceSampler> device_sampler_;  // none where the logits lie in the host's memory
   std::vector<int> logit_rows_;
   size_t vocabulary_ = 0;  // of the last pass
+  float list_temperature_ = 1;
+  bool is_listed_ = false;
 
   std::vector<Draw> draws_;
   size_t batch_end_ = 0;

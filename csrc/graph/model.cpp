@@ -216,6 +216,7 @@ void Model::execute(Pass& pass, const SharedAttention& attention, std::span<cons
     executor_->run(pass, repeatable, operations, [&] {
       if (mixture_) mixture_->fetch_routes();
       if (draws) reader_.queue_draws(draws, pass.logit_rows);
+      if (pass.drafts) reader_.list_ahead(pass.logit_rows.size());
     });
   } catch (...) {
     if (pass.serves_misses && helper_) {

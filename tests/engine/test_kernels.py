@@ -54,17 +54,17 @@ def test_format(model, type_name, backend):
 @pytest.mark.parametrize("backend", DEVICES[1:])
 @pytest.mark.parametrize("type_name", QUANTIZED_TYPES)
 def test_format_on_both_sides_of_a_few_rows(tmp_path, type_name, backend):
-    """Up to 16 rows have a kernel in three sizes, which agree in every bit. More go to the GEMM."""
+    """Up to 16 rows have a kernel in three sizes, of which the first two share out a sum alike."""
     # The GEMM rounds a group's scale and minimum to halves. `test_format` has scales that this changes.
     random = RandomModel(tmp_path / "model.gguf", type_name, ragged(type_name), short_scales=True)
     tokens = random.tokens(17)
     expected = random.logits(tokens)
     with load(random.path, backend) as runner:
-        many, few, *fewer = (prefill_then_decode(runner, tokens[:rows], 0) for rows in (17, 16, 5, 2))
+        many, few, five, two = (prefill_then_decode(runner, tokens[:rows], 0) for rows in (17, 16, 5, 2))
     assert worst_error(many, expected) < HALF_TOLERANCE
     assert worst_error(few, expected[:16]) < HALF_TOLERANCE
-    for logits in fewer:
-        np.testing.assert_array_equal(logits, few[: len(logits)])
+    assert worst_error(five, expected[:5]) < HALF_TOLERANCE
+    np.testing.assert_array_equal(two, five[:2])
 
 
 @pytest.mark.parametrize("backend", KERNEL_SETS)
@@ -103,6 +103,20 @@ def test_few_rows_of_a_matrix_that_is_both_tall_and_wide(model, backend):
     tokens = random.tokens(8)
     with load(random.path, backend) as runner:
         assert worst_error(prefill_then_decode(runner, tokens, 0), random.logits(tokens)) < HALF_TOLERANCE
+
+
+@pytest.mark.parametrize("backend", DEVICES[1:])
+@pytest.mark.parametrize(("type_name", "width"), [("Q5_0", 32), ("Q8_0", 352), ("Q6_K", 768), ("Q4_K", 1024)])
+def test_narrow_rows_give_the_same_bits_in_bundles_as_alone(model, type_name, width, backend):
+    """A matrix has bundles only as far as they divide its rows, and these tiers leave odd numbers."""
+    random = model(type_name, Shape(width=width, ffn=256, heads=4, kv_heads=1, layers=1, vocab=224))
+    tokens = random.tokens(2)
+    results = []
+    for tiers in (None, (13, 19, 0)):
+        with load(random.path, backend, tiers=tiers) as runner:
+            results.append(prefill_then_decode(runner, tokens, 1))
+    np.testing.assert_array_equal(*results)
+    assert worst_error(results[0], random.logits(tokens)) < INT8_TOLERANCE
 
 
 @pytest.mark.parametrize("backend", KERNEL_SETS[1:])
