@@ -89,7 +89,9 @@ double product_rate(Device& device, WeightType type, int width, int outputs, int
   Pass pass;
   pass.rows.resize(rows);
   const Product product{weights->data(), type, outputs, nullptr, out->as<float>(), outputs};
-  const int repeats = device.is_host() ? 1 : 8;  // so that waiting for the device hardly counts
+  const int repeats = device.is_host() ? 1
+                      : rows > 1       ? 8
+                                       : 48;  // so that waiting for the device hardly counts
   const auto operations = [&] {
     executor->set_input({.values = input->as<float>(), .width = width, .total_outputs = outputs});
     for (int i = 0; i < repeats; ++i) executor->multiply({&product, 1});

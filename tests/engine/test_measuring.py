@@ -6,6 +6,7 @@ from collections import defaultdict
 
 import pytest
 
+from ntx.blocks.weights import EVERY_PASS
 from ntx.decode.sampling import SamplingSettings
 from ntx.errors import UsageError
 from ntx.gguf.file import GgufFile
@@ -13,9 +14,11 @@ from ntx.measure import bench
 from ntx.measure.answer import TimedAnswer, textless_scheduler
 from ntx.measure.sequence import feed
 from ntx.plan.options import RuntimeOptions
+from ntx.plan.placement import as_used, total_bytes
 from ntx.plan.report import tier_bar
 from ntx.plan.what_if import parse_machine
 from ntx.power.sensors import Sensors
+from ntx.runtime import rates
 from ntx.runtime.rates import measure_products
 from ntx.runtime.runner import Runner
 from ntx.runtime.setup import prepare
@@ -43,6 +46,18 @@ def test_trace_accounts_for_every_weight_of_a_pass(model, backend):
     assert moved["CPU share"] == pytest.approx(runner.plan.pass_bytes["B"] / 2, rel=0.02)
     assert moved["link"] > moved["drive"] > 0
     assert sum(event.name == "attention" for event in events) == model.shape.layers
+
+
+def test_a_gpus_rate_is_that_of_the_formats_by_their_bytes(tmp_path, monkeypatch):
+    random = RandomModel(tmp_path / "model.gguf", ("Q4_K", "Q8_0"), Shape(layers=1))
+    monkeypatch.setattr(rates, "_LEAST_FORMAT_BYTES", 0)
+    monkeypatch.setattr(rates, "_FORMAT_BYTES", 1 << 16)
+    with load(random.path, "emulated") as runner:
+        setup, matrices = runner.setup, as_used(runner.network, *EVERY_PASS)
+    assert rates.measure_format(setup, matrices[0]) > 0
+    monkeypatch.setattr(rates, "measure_format", lambda setup, matrix: 1e9 * matrix.type_id)
+    seconds = sum(matrix.nbytes / (1e9 * matrix.type_id) for matrix in matrices)
+    assert rates.Probes(0.01).rates(setup).kernels == pytest.approx(total_bytes(matrices) / seconds)
 
 
 @pytest.mark.parametrize("backend", DEVICES)

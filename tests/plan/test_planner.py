@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 from ntx import _native
 from ntx.blocks.reader import Dimensions
 from ntx.blocks.weights import EVERY_PASS, Use
-from ntx.convert.synth import blueprint_of
+from ntx.convert.synth import blueprint_of, imagined_file
 from ntx.errors import BudgetError
-from ntx.families.description import known_families
+from ntx.families.description import known_families, read_network
 from ntx.families.family import Preset
 from ntx.gguf.tensor_types import SUPPORTED_TYPES
 from ntx.plan.budgets import VRAM_HEADROOM
@@ -22,8 +22,8 @@ from ntx.plan.options import RuntimeOptions
 from ntx.plan.plan import Footprint
 from ntx.plan.planner import Workload, plan_network
 from ntx.plan.sharing import SHARED_ROW_COUNTS, balanced_sharing
-from ntx.plan.speed import predict, roofline
-from ntx.sizes import GIB, KIB, MIB
+from ntx.plan.speed import advice, predict, roofline
+from ntx.sizes import GIB, KIB, MIB, format_size
 
 
 def described(layers=80, width=8192, ffn=28672, vocab=128256, tied=False):
@@ -166,6 +166,23 @@ def test_keys_in_use_take_the_room_of_weights():
     rates = Rates(3e12, 50e9)
     slowdown = predict(plan, rates).tok_s / predict(plan, rates, depth=30000).tok_s
     assert slowdown == pytest.approx(deep.pass_bytes["B"] / plan.pass_bytes["B"], rel=0.01)
+
+
+def test_slow_kernels_lower_the_prediction_but_not_the_roofline():
+    plan, memory = plan_for(BIG, host()), Rates(3e12)
+    slow, fast = (dataclasses.replace(memory, kernels=rate) for rate in (1e12, 4e12))
+    assert predict(plan, fast) == predict(plan, memory)
+    assert 0.85 < predict(plan, slow).tok_s * plan.pass_bytes["A"] / 1e12 < 1
+    assert roofline(plan, slow) == roofline(plan, memory)
+
+
+def test_a_table_is_not_among_what_more_vram_would_hold():
+    network = read_network(imagined_file("qwen4-35b-a3b", "q4_k_m"))
+    plan = plan_for(network, host(), vram=12 * GIB, ram=24 * GIB)
+    streamed = plan.experts.tier_bytes["B"] + plan.fixed_bytes["B"]
+    looked_up = plan.placement[network.embedding].b * network.embedding.row_bytes
+    assert plan.tier_bytes["C"] > 0
+    assert advice(plan, "ram").startswith(f"{format_size(streamed + looked_up)} more VRAM")
 
 
 @pytest.mark.parametrize(("ram", "context"), [(120 * GIB, 131072), (30 * GIB, 49152), (12 * GIB, 4096)])

@@ -76,7 +76,7 @@ def batch(
         if left:
             size = _choose_size(opened, left, tally, parallel)
             resumed = f" {tally.earlier} were answered before." if tally.earlier else ""
-            log(f"Answering {len(left)} requests, {size.streams} at once.{resumed}")
+            log(f"Answering {len(left)} request{'s' * (len(left) != 1)}, {size.streams} at once.{resumed}")
             energy = _answer(name, opened, size, power, left, results, tally)
 
     figures = {"answered": tally.earlier + tally.answered, "failed": tally.failed + len(bad)}
