@@ -2,9 +2,11 @@
 
 import argparse
 import contextlib
+import itertools
 import json
 import random
 import statistics
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -20,7 +22,7 @@ from ntx.runtime.runner import Runner
 from ntx.runtime.sharing import choose_sharing
 from ntx.text.tokenizer import Tokenizer
 
-_ROUNDS, _CHAT_ROUNDS = 3, 9
+_ROUNDS, _CHAT_ROUNDS, _TURN_TOKENS = 3, 9, 8
 _BUSY_REQUESTS, _BUSY_TOKENS = 6, 8000
 _FIELDS = {
     "kind": {"enum": ["read", "edit", "search"]},
@@ -41,6 +43,13 @@ class _Timer:
 
     def token_seconds(self, answer: TimedAnswer) -> float:
         return statistics.mean(self.seconds(answer, self._case.depths[0], 1 + self._case.decode_tokens)[1:])
+
+    def turns(self) -> Iterator[float]:
+        """The seconds of an answer's tokens, some at a time. The first of each turn wakes the threads."""
+        prompt = self._random.choices(self._vocabulary, k=self._case.depths[0])
+        seconds = TimedAnswer().seconds(self.scheduler, prompt, self._case.decode_tokens)
+        while turn := list(itertools.islice(seconds, _TURN_TOKENS)):
+            yield sum(turn[1:])
 
     def tok_s(self, answers: dict[str, TimedAnswer]) -> dict[str, float]:
         """The median of some rounds, in which the answers take turns so that a drift meets them all."""
@@ -66,13 +75,11 @@ def _samplers(tokenizer: Tokenizer) -> dict[str, TimedAnswer]:
 
 
 def _chats(short: _Timer, default: _Timer) -> dict[str, float]:
-    """What the default context keeps of the speed. The two loads take turns, so that a drift meets both."""
+    """What the default context keeps of the speed. The two take short turns, so that a drift meets both."""
 
     def share() -> float:
-        answer = TimedAnswer()
-        return statistics.median(
-            short.token_seconds(answer) / default.token_seconds(answer) for _ in range(_CHAT_ROUNDS)
-        )
+        pairs = (zip(short.turns(), default.turns(), strict=True) for _ in range(_CHAT_ROUNDS))
+        return statistics.median(first / second for first, second in itertools.chain.from_iterable(pairs))
 
     fresh = share()
     for _ in range(_BUSY_REQUESTS):
@@ -101,10 +108,11 @@ def measure(model: str, case: Case) -> dict[str, Any]:
     contexts = [case.context, None] if case.work == "chat" else [case.context]
     # All are planned first, or a later one's budgets would count what an earlier one holds.
     setups = [set_up(opened.gguf, replace(options, ctx=each), parallel) for each in contexts]
-    sharings = [*map(choose_sharing, setups)]
+    # One probe serves all, since the host's rates waver by more than what a context costs.
+    sharing = choose_sharing(setups[0])
     with contextlib.ExitStack() as stack:
         # Unlike a server's, they keep no usage of experts, which would give the next load a head start.
-        runners = [stack.enter_context(each) for each in map(Runner, setups, sharings)]
+        runners = [stack.enter_context(Runner(setup, sharing)) for setup in setups]
         timer, *others = (
             _Timer(opened.scheduler(at, parallel), case, at.network.vocab_size) for at in runners
         )
