@@ -30,6 +30,8 @@ esac
 [ $# -gt 0 ] || set -- -k "not ($left_out)" --ignore tests/engine/test_budgets.py \
     tests/engine tests/nvme tests/model/test_encode.py tests/cli/test_model_files.py
 # Python is not built with the runtime, and leaks by design. A report ends the process, so stderr is left to it.
+# The threads of tokenizers are not built with it either, so their locks would go unseen.
 LD_PRELOAD="$(c++ -print-file-name=$runtime) $(c++ -print-file-name=libstdc++.so)" \
     ASAN_OPTIONS=detect_leaks=0 TSAN_OPTIONS=halt_on_error=1 OPENBLAS_NUM_THREADS=1 OMP_NUM_THREADS=1 \
+    TOKENIZERS_PARALLELISM=false \
     setarch -R "$build/venv/bin/python" -m pytest --capture=sys -m "not gpu and not full" "$@"

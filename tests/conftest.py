@@ -1,12 +1,15 @@
 """Fixtures for every suite. Imports stay inside them: this file is also loaded on bare GPU hosts."""
 
 import functools
+import os
 import signal
 
 import pytest
 
 # A run that was started in the background ignores Ctrl-C, and the programs under test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+# Beside a GPU, transformers would fetch kernels from the hub in place of its own arithmetic.
+os.environ["USE_HUB_KERNELS"] = "0"
 
 
 def pytest_configure():
