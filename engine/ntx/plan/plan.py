@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ntx.blocks.network import Network
-from ntx.blocks.weights import EVERY_PASS
+from ntx.blocks.weights import EVERY_PASS, Use
 from ntx.gguf.tensor import TensorInfo
 from ntx.plan.budgets import Budgets
 from ntx.plan.experts import ExpertPlan
@@ -113,6 +113,11 @@ class Plan:
         totals = bytes_by_tier(self.placement, self.placement)
         totals["A" if self.has_tier_a else "B"] += total_bytes(all_vectors(self.network))
         return _added(totals, self.experts.tier_bytes) if self.experts else totals
+
+    @property
+    def table_bytes(self) -> dict[str, int]:
+        """The part of `tier_bytes` that is only looked up, and loses little on the drive."""
+        return bytes_by_tier(self.placement, self.network.tensors(Use.TABLE))
 
     @property
     def pass_bytes(self) -> dict[str, int]:

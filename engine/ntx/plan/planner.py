@@ -22,7 +22,7 @@ from ntx.plan.fitting import Fitter
 from ntx.plan.host import HostProfile
 from ntx.plan.loans import when_full
 from ntx.plan.options import RuntimeOptions
-from ntx.plan.placement import Groups, bytes_by_tier, multiplied_matrices
+from ntx.plan.placement import Groups, multiplied_matrices
 from ntx.plan.plan import Footprint, Limits, Plan
 from ntx.plan.recurrent import state_counts
 from ntx.plan.windows import window_pages
@@ -146,7 +146,7 @@ def _with_whole_windows(search: "_Search", short: Plan, trained: int) -> Plan:
 
 def _on_drive(plan: Plan) -> int:
     """Without a table, which loses little by lying there."""
-    return plan.tier_bytes["C"] - bytes_by_tier(plan.placement, plan.network.tensors(Use.TABLE))["C"]
+    return plan.tier_bytes["C"] - plan.table_bytes["C"]
 
 
 @dataclass(frozen=True)

@@ -3,11 +3,9 @@
 import dataclasses
 from collections.abc import Iterator, Mapping
 
-from ntx.blocks.weights import Use
 from ntx.figures import format_figure
 from ntx.plan.host import Rates
 from ntx.plan.loans import borrowed_by, when_full
-from ntx.plan.placement import bytes_by_tier
 from ntx.plan.plan import Plan
 from ntx.plan.sharing import Sharing
 from ntx.plan.speed import Estimate, advice
@@ -115,7 +113,7 @@ def plan_fields(plan: Plan) -> dict[str, object]:
         "mtp": plan.network.draft_head is not None,
         "prefill_chunk": plan.limits.max_rows,
         "tier_bytes": plan.tier_bytes,
-        "table_bytes": bytes_by_tier(plan.placement, plan.network.tensors(Use.TABLE)),
+        "table_bytes": plan.table_bytes,
         "pinned_bytes": plan.pinned_bytes,
         "kv_bytes": plan.kv_bytes,
         "spilled_tokens": plan.limits.spilled_tokens,

@@ -7,10 +7,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ntx.blocks.operations import Attend, Compute, Experts, Route
-from ntx.blocks.weights import Use
 from ntx.plan.host import Contention, Rates
 from ntx.plan.loans import at_depth
-from ntx.plan.placement import bytes_by_tier, multiplied_matrices, total_bytes
+from ntx.plan.placement import multiplied_matrices, total_bytes
 from ntx.plan.plan import Plan
 from ntx.sizes import GIB, format_size
 
@@ -167,9 +166,8 @@ def _path_seconds(plan: Plan, rates: Rates, over_link: int, from_drive: int) -> 
 def advice(plan: Plan, bottleneck: str) -> str:
     """What would lift the bottleneck."""
     tiers = plan.pass_bytes
-    if plan.experts:  # a table is never in VRAM, and loses little on the drive
-        tables = bytes_by_tier(plan.placement, plan.network.tensors(Use.TABLE))
-        tiers = {tier: size - tables[tier] for tier, size in plan.tier_bytes.items()}
+    if plan.experts:  # a table is never in VRAM
+        tiers = {tier: size - plan.table_bytes[tier] for tier, size in plan.tier_bytes.items()}
     if bottleneck == "drive":
         return f"{format_size(tiers['C'])} more RAM would end the reading; a faster drive shortens it."
     if bottleneck in ("link", "ram") and not tiers["B"] + tiers["C"]:
