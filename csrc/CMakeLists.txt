@@ -35,6 +35,7 @@ add_library(
   graph/cpu_helper.cpp
   graph/device_sampler.cpp
   graph/embedder.cpp
+  graph/head_start.cpp
   graph/layout.cpp
   graph/logit_reader.cpp
   graph/misses.cpp

@@ -90,11 +90,29 @@ struct Pull {
   uint8_t* to[kExpertParts];  // as far into a line as `from` is
 };
 
+// Of experts that the host is copying whole, ahead of their layer's picks. See HeadStart.
+struct Promises {
+  static constexpr int kMost = 4, kMostPicks = 32;
+
+  // Zero is none.
+  static NTX_INLINE uint32_t word(int expert) { return uint32_t(expert) + 1; }
+  // Of the first matrix, which lies at `in_ram`. The others follow it as they do there.
+  NTX_INLINE uint8_t* place(int promise, const uint8_t* in_ram) const {
+    return places + promise * stride + reinterpret_cast<uintptr_t>(in_ram) % Pull::kLine;
+  }
+
+  uint32_t *made, *seen;    // in pinned memory; null if none can be made
+  const uint32_t* arrived;  // becomes the layer's ticket
+  uint8_t* places;
+  size_t stride;
+};
+
 // What the device works out for a layer.
 struct alignas(16) Deal {
   uint32_t ticket;
   int share, pulls, first_miss;
   uint32_t bytes[kExpertParts];  // of each Pull
+  uint32_t promised_places;      // a bit for each
 };
 
 // One layer's misses.
@@ -110,6 +128,8 @@ struct MissWork {
   uint8_t* transit;     // what has no room here is read where it lies
   size_t transit_bytes;
   float link_pace;
+  const Pick* picks;
+  Promises promises;
   // In pinned memory. All are null if the CPU does not help.
   uint32_t *posted, *served;
   uint32_t* late;  // set if the device had to wait

@@ -11,6 +11,7 @@ namespace {
 constexpr int kDealThreads = kMostPickedPlaces, kPickingWarps = 4;
 constexpr int kPullThreads = 256, kPullBlocks = 64, kPullDepth = 2;
 constexpr int kTakeThreads = 1024;
+constexpr uint64_t kPromisePatience = 1'000'000;  // nanoseconds
 
 struct DealArguments {
   Picking picking;
@@ -23,6 +24,7 @@ struct DealArguments {
 struct Place {
   int expert;  // or kHit
   int first;   // of the places with this expert
+  bool promised;
 };
 constexpr int kHit = -1;
 
@@ -34,7 +36,9 @@ NTX_INLINE uint32_t lined_bytes(uint32_t bytes) {
 __device__ __forceinline__ void deal_place(const MissWork& misses, const Place* places, int count, int place,
                                            ListedExpert own) {
   int missed = 0, earlier = 0, distinct = 0, first_miss = count;
+  uint32_t promised_places = 0;
   for (int other = count - 1; other >= 0; --other) {
+    promised_places = promised_places << 1 | places[other].promised;
     if (places[other].expert == kHit) continue;
     ++missed, first_miss = other;
     distinct += places[other].first == other;
@@ -44,7 +48,8 @@ __device__ __forceinline__ void deal_place(const MissWork& misses, const Place* 
             misses.terms->shares[MissTerms::bucket(missed)],
             0,
             first_miss,
-            {}};
+            {},
+            promised_places};
   size_t stride = 0;
   int rows[kExpertParts];
   NTX_UNROLL for (int part = 0; part < kExpertParts; ++part) {
@@ -68,13 +73,45 @@ __device__ __forceinline__ void deal_place(const MissWork& misses, const Place* 
   misses.dealt[place] = own;
 }
 
+// Returns whether the expert is one of those promised, and if so makes it a hit.
+__device__ __forceinline__ bool take_promise(const Promises& promises, const uint32_t* seen, int expert,
+                                             ListedExpert& own) {
+  NTX_UNROLL for (int promise = 0; promise < Promises::kMost; ++promise) {
+    if (seen[promise] != Promises::word(expert)) continue;
+    const uint8_t* first = own.weights[kGate];
+    NTX_UNROLL for (int part = 0; part < kExpertParts; ++part) {
+      own.weights[part] = promises.place(promise, first) + (own.weights[part] - first);
+    }
+    own.in_ram = false;
+    return true;
+  }
+  return false;
+}
+
+// By one thread. If the copies do not come, the experts are read where they lie.
+__device__ __forceinline__ void await_promised(const MissWork& misses, const Deal& deal) {
+  const uint64_t start = nanoseconds();
+  do {
+    if (load_from_host(misses.promises.arrived) == deal.ticket) return;
+  } while (nanoseconds() - start < kPromisePatience);
+  for (int place = 0; place < misses.active; ++place) {
+    if (!(deal.promised_places >> place & 1)) continue;
+    for (int part = 0; part < kExpertParts; ++part)
+      misses.dealt[place].weights[part] = misses.experts[misses.picks[place].expert].weights[part];
+  }
+}
+
 // The CPU hears of the picks first, since its part takes longest to start.
 __global__ void __launch_bounds__(kDealThreads) deal_kernel(const __grid_constant__ DealArguments arguments) {
   let_next_kernel_start();
   const MissWork& misses = arguments.misses;
   const uint32_t ticket = misses.terms->first_ticket + misses.layer;
   prefetch_all(misses.experts, arguments.picking.experts * sizeof(ListedExpert));
+  const int promise = kDealThreads - 1 - threadIdx.x;
+  const bool reads_promise = misses.promises.made && promise < Promises::kMost;
+  const uint32_t promised = reads_promise ? load_from_host(misses.promises.made + promise) : 0;
   await_inputs();
+  if (reads_promise) misses.promises.seen[promise] = promised;
   const auto post = [&](const Transfer& transfer, int thread, int threads) {
     if (misses.posted) copy_share(transfer, thread, threads);
   };
@@ -89,14 +126,17 @@ __global__ void __launch_bounds__(kDealThreads) deal_kernel(const __grid_constan
              kDealThreads - kPickingWarps * kWarp);
   }
   __syncthreads();
+  uint32_t* seen = reinterpret_cast<uint32_t*>(shared_memory());
+  if (promise < Promises::kMost) seen[promise] = promised;
   post(arguments.transfers[0], threadIdx.x, kDealThreads);
   if (misses.posted) raise_flag({misses.posted, ticket});
-  Place* places = reinterpret_cast<Place*>(shared_memory());
+  Place* places = reinterpret_cast<Place*>(seen + Promises::kMost);
   const int count = arguments.rows * misses.active, place = threadIdx.x;
   ListedExpert own{};
   if (place < count) {
     const int expert = arguments.picking.picks[place].expert;
     own = misses.experts[expert];
+    places[place].promised = misses.promises.made && take_promise(misses.promises, seen, expert, own);
     places[place].expert = own.in_ram ? expert : kHit;
   }
   __syncthreads();
@@ -134,6 +174,7 @@ __global__ void __launch_bounds__(kPullThreads) pull_kernel(const __grid_constan
       if (targets[i]) *reinterpret_cast<uint4*>(targets[i]) = values[i];
     }
   }
+  if (deal.promised_places != 0 && blockIdx.x + threadIdx.x == 0) await_promised(misses, deal);
   if (misses.link_pace == 0 || threadIdx.x > 0) return;
   while (float(nanoseconds() - start) < 16e9f * float(total) / misses.link_pace) {
   }
@@ -181,10 +222,11 @@ __global__ void __launch_bounds__(kTakeThreads) take_kernel(const __grid_constan
 void launch_deal(Stream& stream, int rows, const Picking& picking, const MissWork& misses,
                  std::span<const Transfer> transfers) {
   require(transfers.size() <= kMaxTransfers && rows * misses.active <= kDealThreads, "too much for one deal");
+  require(!misses.promises.made || (misses.posted && rows * misses.active <= Promises::kMostPicks), "too many picks for promises");
   DealArguments arguments{picking, misses, {}, rows};
   std::ranges::copy(transfers, arguments.transfers);
   const size_t shared_bytes = greater(lesser(rows, kPickingWarps) * Picker::shared_bytes(picking),
-                                      rows * misses.active * sizeof(Place));
+                                      Promises::kMost * sizeof(uint32_t) + rows * misses.active * sizeof(Place));
   stream.launch(deal_kernel, {dim3(1), kDealThreads, shared_bytes}, arguments);
 }
 

@@ -11,8 +11,9 @@ namespace {
 // In pinned memory, each flag on a cache line of its own. The terms come first in the device's too.
 constexpr size_t kPosted = 128, kServed = 256, kLate = 384;
 constexpr float kStep = 2;
-constexpr size_t kDeal = 128, kDealt = 256;
-static_assert(sizeof(MissTerms) <= kPosted && sizeof(MissTerms) <= kDeal && sizeof(Deal) <= kDealt - kDeal);
+constexpr size_t kArrived = 96, kDeal = 128, kDealt = 256;
+constexpr double kLongestLayerSeconds = 20e-3;
+static_assert(sizeof(MissTerms) <= kPosted && sizeof(MissTerms) <= kArrived && sizeof(Deal) <= kDealt - kDeal);
 
 size_t most_places(const Network& network) { return size_t(kMostPickedRows) * network.routed[0].active; }
 size_t pulls_offset(const Network& network) { return kDealt + most_places(network) * sizeof(ListedExpert); }
@@ -34,11 +35,13 @@ size_t Misses::device_bytes(const Network& network) {
   return pulls_offset(network) + most_places(network) * sizeof(Pull);
 }
 
-size_t Misses::host_bytes(const Network& network) { return logits_offset(network, network.routed.size()); }
+size_t Misses::host_bytes(const Network& network) {
+  return logits_offset(network, network.routed.size()) + HeadStart::host_bytes(network.routed.size());
+}
 
 Misses::Misses(Device& device, const Network& network, const ExpertLayout& layout, std::vector<Layer> layers,
-               const Pick* picks, const ListedExpert* listed, const Memory& transit, CpuHelper* helper,
-               Trace& trace)
+               const Pick* picks, const ListedExpert* listed, const Memory& transit, Link& link,
+               CpuHelper* helper, Trace& trace)
     : network_(network),
       layout_(layout),
       layers_(std::move(layers)),
@@ -48,10 +51,14 @@ Misses::Misses(Device& device, const Network& network, const ExpertLayout& layou
       helper_(helper),
       trace_(trace),
       link_pace_(float(device.link_pace())),
-      host_(device, host_bytes(network)),
+      host_(device, logits_offset(network, layers_.size())),
       device_(device.allocate(device_bytes(network))),
       in_ram_(size_t(layout.layer_count()) * layout.experts),
+      // A pace holds for one thing at a time.
+      head_start_(device, layout, layers_.size(), transit, at<uint32_t>(*device_, kArrived), link,
+                  helper && link_pace_ == 0 && layout.active <= Promises::kMostPicks ? layout.options.rates[0].link : 0),
       shares_(kMostPickedRows),
+      follower_(layout.experts, layout.active),
       predictor_(layout.experts, layout.active) {
   const SharedRates rates = helper ? layout.options.rates[0] : SharedRates{1, 0, 1};
   link_part_ = float(rates.link / (rates.link + rates.cpu));
@@ -73,8 +80,28 @@ size_t Misses::row_bytes(int layer, int part) const {
   return block_shape(work.types[part]).bytes_for(part == kDown ? work.ffn_width : work.width);
 }
 
+size_t Misses::linked_bytes(int layer, int share) const {
+  size_t bytes = 0;
+  for (int part = 0; part < kExpertParts; ++part)
+    bytes += MissCut::rows(part, part_rows(layer, part), share) * row_bytes(layer, part);
+  return bytes;
+}
+
+bool Misses::is_miss(int layer, int index) const {
+  return job(layer, index).weights[kGate] && !head_start_.was_seen(layer, index);
+}
+
+void Misses::predict(Routes& routes, int layer, std::vector<int>& likeliest) const {
+  const Layer& own = layers_[layer];
+  likeliest.resize(layout_.active);
+  routes.select(own.routing, own.selection_bias, at<float>(host_, logits_offset(network_, layer)), likeliest);
+  std::erase_if(likeliest, [&](int index) { return !job(layer, index).weights[kGate]; });
+}
+
 void Misses::begin_pass(Executor& executor, RowRange layers, int rows) {
   pass_layers_ = layers, rows_ = rows;
+  unfollowed_layer_ = sends_ahead() ? layers.first : end_layer();
+  head_start_.begin_pass();
   terms().first_ticket += uint32_t(layers_.size());
   std::ranges::transform(shares_[rows - 1], terms().shares,
                          [](float share) { return int(std::lround(share)); });
@@ -86,7 +113,7 @@ void Misses::begin_pass(Executor& executor, RowRange layers, int rows) {
 }
 
 bool Misses::predicts(int layer) const {
-  return helper_ && rows_ == 1 && layer + 1 < pass_layers_.first + pass_layers_.count;
+  return helper_ && rows_ == 1 && layer + 1 < end_layer();
 }
 
 Transfer Misses::prediction(int layer, const float* logits) const {
@@ -94,7 +121,7 @@ Transfer Misses::prediction(int layer, const float* logits) const {
   return {at<float>(host_, logits_offset(network_, layer + 1)), logits, layout_.experts * sizeof(float)};
 }
 
-MissWork Misses::work(int layer) const {
+MissWork Misses::work(int layer, const Pick* device_picks) const {
   MissWork work{};
   work.layer = layer, work.active = layout_.active;
   work.terms = device_->as<MissTerms>();
@@ -109,14 +136,47 @@ MissWork Misses::work(int layer) const {
   work.posted = at<uint32_t>(host_, kPosted), work.served = at<uint32_t>(host_, kServed);
   work.late = at<uint32_t>(host_, kLate) + layer;
   std::ranges::copy(layers_[layer].on_cpu.outputs, work.cpu_outputs);
+  if (!sends_ahead()) return work;
+  work.promises = head_start_.promises(layer), work.picks = device_picks;
+  work.transit_bytes -= head_start_.taken_bytes();
   return work;
+}
+
+bool Misses::follow_device() {
+  const uint32_t posted = std::atomic_ref(*at<uint32_t>(host_, kPosted)).load(std::memory_order_acquire);
+  const int layer = int32_t(posted - ticket(0));
+  if (layer < unfollowed_layer_) return false;
+  unfollowed_layer_ = layer + 1;
+  const int missed = int(std::count_if(picks(layer), picks(layer) + layout_.active,
+                                       [&](const Pick& pick) { return is_miss(layer, pick.expert); }));
+  head_start_.note_post(layer, missed * linked_bytes(layer, terms().shares[MissTerms::bucket(missed)]));
+  if (!predicts(layer)) return true;
+  std::vector<int> likeliest;
+  predict(follower_, layer + 1, likeliest);
+  std::vector<HeadStart::Candidate> candidates;
+  for (const int index : likeliest) {
+    const auto& weights = job(layer + 1, index).weights;
+    candidates.push_back(
+        {index, {weights[kGate], weights[kDown] + part_rows(layer + 1, kDown) * row_bytes(layer + 1, kDown)}});
+  }
+  head_start_.send(layer + 1, ticket(layer + 1), candidates);
+  return true;
+}
+
+// A device that has failed posts nothing more.
+void Misses::follow_pass() {
+  double heard_at = host_stamp()();
+  for (Spinner spinner; unfollowed_layer_ < end_layer(); spinner.pause()) {
+    if (follow_device()) heard_at = host_stamp()();
+    if (host_stamp()() > heard_at + kLongestLayerSeconds) return;
+  }
 }
 
 void Misses::find_misses(int layer) {
   const Pick* own = picks(layer);
   places_.clear();
   for (int place = 0; place < rows_ * layout_.active; ++place) {
-    if (job(layer, own[place].expert).weights[kGate]) places_.push_back(place);
+    if (is_miss(layer, own[place].expert)) places_.push_back(place);
   }
   if (rows_ > 1) std::ranges::sort(places_, {}, [&](int place) { return own[place].expert; });
 }
@@ -133,7 +193,7 @@ void Misses::add_product(int layer, const ExpertJob& job, int part, int place, i
 
 void Misses::serve(cpu::Multiplier& multiplier) {
   const std::atomic_ref posted(*at<uint32_t>(host_, kPosted)), served(*at<uint32_t>(host_, kServed));
-  for (int layer = pass_layers_.first; layer < pass_layers_.first + pass_layers_.count; ++layer) {
+  for (int layer = pass_layers_.first; layer < end_layer(); ++layer) {
     // The device does not wait in a layer without misses, so it may be further on.
     const std::function<bool()> ready = [&, wanted = ticket(layer)] {
       return int32_t(posted.load(std::memory_order_acquire) - wanted) >= 0 || helper_->is_dropping();
@@ -153,10 +213,8 @@ void Misses::serve(cpu::Multiplier& multiplier) {
 
 void Misses::warm(cpu::Multiplier& multiplier, int layer, const std::function<bool()>& ready) {
   const Layer& own = layers_[layer];
-  places_.resize(layout_.active);
-  predictor_.select(own.routing, own.selection_bias, at<float>(host_, logits_offset(network_, layer)),
-                    places_);
-  std::erase_if(places_, [&](int index) { return !job(layer, index).weights[kGate]; });
+  predict(predictor_, layer, places_);
+  std::erase_if(places_, [&](int index) { return head_start_.is_promised(layer, index); });
   const int share = terms().shares[MissTerms::bucket(int(places_.size()))];
   for (const bool down : {false, true}) {
     products_.clear();
@@ -213,19 +271,17 @@ void Misses::contract(cpu::Multiplier& multiplier, int layer, int share) {
 
 Misses::Traffic Misses::end_pass() {
   for (Spinner spinner; helper_ && !served_all_.raised();) spinner.pause();
-  Traffic traffic;
-  for (int layer = pass_layers_.first; layer < pass_layers_.first + pass_layers_.count; ++layer) {
+  Traffic traffic{0, int64_t(head_start_.end_pass())};
+  for (int layer = pass_layers_.first; layer < end_layer(); ++layer) {
     find_misses(layer);
     if (places_.empty()) continue;
     const int bucket = MissTerms::bucket(int(places_.size())), share = terms().shares[bucket];
     const size_t experts = places_.size() - std::ranges::unique(places_, {}, [&](int place) {
                                               return picks(layer)[place].expert;
                                             }).size();
-    for (int part = 0; part < kExpertParts; ++part) {
-      const int rows = part_rows(layer, part), linked = MissCut::rows(part, rows, share);
-      traffic.link_bytes += int64_t(experts * linked * row_bytes(layer, part));
-      traffic.cpu_bytes += int64_t(experts * (rows - linked) * row_bytes(layer, part));
-    }
+    const size_t linked = linked_bytes(layer, share);
+    traffic.link_bytes += int64_t(experts * linked);
+    traffic.cpu_bytes += int64_t(experts * (linked_bytes(layer, MissCut::kWhole) - linked));
     // Waiting for the slower side costs more, so the steps settle where it is late less often.
     const float step = kStep * (at<uint32_t>(host_, kLate)[layer] ? link_part_ : link_part_ - 1);
     float& next = shares_[rows_ - 1][bucket];

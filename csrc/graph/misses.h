@@ -3,6 +3,7 @@
 #include "experts/layout.h"
 #include "experts/routes.h"
 #include "graph/cpu_helper.h"
+#include "graph/head_start.h"
 #include "graph/network.h"
 
 namespace ntx {
@@ -11,7 +12,7 @@ namespace ntx {
 //
 // For each layer the device posts its picks, and takes its share of each miss over the link while the CPU
 // computes the rest. Whichever of them was late gets a little less in the next pass. Until the next picks
-// come, the CPU fetches the experts that the next layer's router would choose from this layer's input.
+// come, both fetch the experts that the next layer's router would choose from this layer's input.
 class Misses {
  public:
   struct Layer {
@@ -28,8 +29,8 @@ class Misses {
   static size_t host_bytes(const Network& network);
   // `helper` may be null.
   Misses(Device& device, const Network& network, const ExpertLayout& layout, std::vector<Layer> layers,
-         const Pick* picks, const ListedExpert* listed, const Memory& transit, CpuHelper* helper,
-         Trace& trace);
+         const Pick* picks, const ListedExpert* listed, const Memory& transit, Link& link,
+         CpuHelper* helper, Trace& trace);
 
   // Between passes. `job` has no weights unless the expert is in RAM.
   void list(int expert, const ExpertJob& job) { in_ram_[expert] = job; }
@@ -37,19 +38,29 @@ class Misses {
   bool predicts(int layer) const;
   // Posts the next layer's logits, if this one predicts.
   Transfer prediction(int layer, const float* logits) const;
-  MissWork work(int layer) const;
+  MissWork work(int layer, const Pick* device_picks) const;
+  // If the device has come to another layer, gives the link a head start on the one after it.
+  bool follow_device();
+  // The same to the end of a pass that is all queued.
+  void follow_pass();
   // Once the device has finished.
   Traffic end_pass();
 
  private:
   using Shares = std::array<float, MissTerms::kMostCounted>;
 
+  int end_layer() const { return pass_layers_.first + pass_layers_.count; }
+  bool sends_ahead() const { return rows_ == 1 && head_start_.can_send(); }
   uint32_t ticket(int layer) const { return terms().first_ticket + layer; }
   MissTerms& terms() const;
   const Pick* picks(int layer) const;
   const ExpertJob& job(int layer, int index) const { return in_ram_[layers_[layer].first_expert + index]; }
   int part_rows(int layer, int part) const;
   size_t row_bytes(int layer, int part) const;
+  size_t linked_bytes(int layer, int share) const;  // of one miss
+  bool is_miss(int layer, int index) const;
+  // The experts in RAM that the layer is likely to choose, the likeliest first.
+  void predict(Routes& routes, int layer, std::vector<int>& likeliest) const;
   // Sets `places_`, with those of one expert together.
   void find_misses(int layer);
   void add_product(int layer, const ExpertJob& job, int part, int place, int share);
@@ -70,12 +81,15 @@ class Misses {
   PinnedMemory host_;
   std::unique_ptr<Memory> device_;
   std::vector<ExpertJob> in_ram_;
+  HeadStart head_start_;
   float link_part_;             // of the rate of both together
   std::vector<Shares> shares_;  // for passes of one row, two, and so on
 
   RowRange pass_layers_;
   int rows_ = 0;
   Flag served_all_;
+  int unfollowed_layer_ = 0;
+  Routes follower_;
 
   // The helper's own.
   Routes predictor_;

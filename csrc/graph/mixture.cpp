@@ -151,7 +151,7 @@ void Mixture::route(int layer) {
     }
     const Picking picking{routed().routing, logits,          weights_.vector(routed().selection_bias),
                           experts_.experts, experts_.active, picks(*device_memory_)};
-    if (serves_misses_) return routing_->deal(picking, misses_->work(layer), transfers);
+    if (serves_misses_) return routing_->deal(picking, miss_work(), transfers);
     if (routing_) routing_->pick(picking);
     if (!picked_) executor_.post(transfers, {host_.as<uint32_t>() + at_.flag, ++ticket_});
   });

@@ -35,8 +35,9 @@ class Mixture {
   // Returns whether the layers' steps only queue work that is the same for every pass of its kind and rows.
   // Without `has_helper`, other work of the pass needs the CPU's threads between the layers.
   bool begin_pass(Pass& pass, bool has_helper);
-  // Once a pass is queued, and once it has ended.
+  // Once a pass is queued; when the calling thread has nothing else to do; and once the pass has ended.
   void fetch_routes();
+  void follow_pass();
   void end_pass();
   // A layer's three steps. The first does not wait, and only the last changes the layer's input.
   void route(int layer);
@@ -92,6 +93,7 @@ class Mixture {
   ListedExpert* listed() const {
     return reinterpret_cast<ListedExpert*>(device_memory_->as<float>() + at_.values);
   }
+  MissWork miss_work() const { return misses_->work(layer_, picks(*device_memory_)); }
   void prepare_picking(Device& device);
   void list_moved_experts();
   void run_picked();

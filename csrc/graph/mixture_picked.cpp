@@ -24,7 +24,7 @@ void Mixture::prepare_picking(Device& device) {
   listed_.resize(size_t(experts_.layer_count()) * experts_.experts);
   if (transit_)
     misses_.emplace(device, layout_.network, experts_, std::move(layers), picks(host_), listed(), *transit_,
-                    helper_, trace_);
+                    link_, helper_, trace_);
 }
 
 bool Mixture::begin_pass(Pass& pass, bool has_helper) {
@@ -64,10 +64,15 @@ void Mixture::list_moved_experts() {
 
 void Mixture::run_picked() {
   trace_.time("compute", "experts", 0, &executor_.queue(), [&] {
-    if (serves_misses_) return routing_->run_dealt(work(false), misses_->work(layer_));
+    if (serves_misses_) return routing_->run_dealt(work(false), miss_work());
     routing_->run_picked(
         work(false), {listed() + first_expert(), picks(*device_memory_), experts_.active, experts_.experts});
   });
+  if (serves_misses_) misses_->follow_device();
+}
+
+void Mixture::follow_pass() {
+  if (serves_misses_) misses_->follow_pass();
 }
 
 void Mixture::fetch_routes() {

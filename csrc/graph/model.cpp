@@ -217,6 +217,7 @@ void Model::execute(Pass& pass, const SharedAttention& attention, std::span<cons
       if (mixture_) mixture_->fetch_routes();
       if (draws) reader_.queue_draws(draws, pass.logit_rows);
       if (pass.drafts) reader_.list_ahead(pass.logit_rows.size());
+      if (mixture_) mixture_->follow_pass();
     });
   } catch (...) {
     if (pass.serves_misses && helper_) {

@@ -88,6 +88,34 @@ def test_the_side_that_is_early_gets_more(qwen):
     assert linked[-1] < linked[0]
 
 
+@pytest.mark.parametrize("jitter_us", [0, 5000], ids=["in time", "late"])
+def test_the_idle_link_brings_likely_experts_and_they_count_as_hits(qwen, resident, jitter_us):
+    """A traced pass is not replayed, so even the emulator lets the host follow it layer by layer."""
+    backend, found = resident[0], []
+    with load(qwen, backend, experts=RESIDENT) as runner:
+        expected = prefill_then_decode(runner, TOKENS[:7], 6)
+    options = {"experts": caches(0, 36, wave=8), "rates": SHARES["link alone"], "jitter_us": jitter_us}
+    with load(qwen, backend, **options) as runner:
+        events = runner.trace(lambda: found.extend(prefill_then_decode(runner, TOKENS[:7], 6)))
+        counts, size = runner.expert_counts, runner.plan.experts.pools[0].expert_bytes
+        replayed = prefill_then_decode(runner, TOKENS[:7], 6)
+    np.testing.assert_array_equal(found, expected)
+    np.testing.assert_array_equal(replayed, expected)
+    pulled = counts.link_bytes - sum(event.size for event in events if event.name == "likely expert")
+    assert pulled < counts.uses_b * size
+
+
+def test_the_cpu_leaves_out_the_experts_that_came_early(qwen):
+    found = []
+    with load(qwen, "emulated", experts=caches(0, 36, wave=8), rates=SHARES["some of down"]) as runner:
+        events = runner.trace(lambda: found.extend(prefill_then_decode(runner, TOKENS[:7], 6)))
+        counts, size = runner.expert_counts, runner.plan.experts.pools[0].expert_bytes
+    with load(qwen, "emulated", experts=RESIDENT) as runner:
+        assert worst_error(np.array(found), prefill_then_decode(runner, TOKENS[:7], 6)) < INT8_TOLERANCE
+    pulled = counts.link_bytes - sum(event.size for event in events if event.name == "likely expert")
+    assert counts.cpu_bytes + pulled < counts.uses_b * size
+
+
 @pytest.mark.parametrize("backend", DEVICES[1:])
 def test_experts_that_stay_in_use_trade_places_with_idle_ones(qwen, backend):
     with load(qwen, backend, experts=caches(12, 26)) as runner:
