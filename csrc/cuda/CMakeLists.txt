@@ -1,7 +1,7 @@
 set(NTX_CUDA_SOURCES attention.cu device.cpp draw.cu executor.cpp few_rows.cu gemm.cu gemv.cu indexer.cu
                      kv_moves.cu mixture.cu recurrence.cu resources.cpp rowwise.cu sampling.cu small_kernels.cu
                      by_head.cu pooling.cu sliced_attention.cu experts.cpp grouped_gemm.cu gemm_input.cu misses.cu
-                     chains.cu ../core/host_memory.cpp)
+                     chains.cu narrow_gemm.cu ../core/host_memory.cpp)
 list(TRANSFORM NTX_CUDA_SOURCES PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/)
 set_property(GLOBAL PROPERTY NTX_CUDA_SOURCES ${NTX_CUDA_SOURCES})
 

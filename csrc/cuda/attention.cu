@@ -119,9 +119,9 @@ class BlockAttention : Task<Size> {
         const int query = own_query(half);
         const float total = warp_sum<4>(totals_[half]);
         if (query < queries_) {
-          joins[half].take(arguments_.attention, arguments_.chains, {row_of(query), head_of(query)},
-                           peaks_[half], total, step == steps_, lane_index() % 4 == 0,
-                           [&](auto visit) { each_pair(half, visit); });
+          joins[half].template take<Size / 8>(
+              arguments_.attention, arguments_.chains, {row_of(query), head_of(query)}, peaks_[half], total,
+              step == steps_, lane_index() % 4 == 0, [&](auto visit) { each_pair(half, visit); });
         }
         restart(half, sums_, peaks_[half], totals_[half]);
       }

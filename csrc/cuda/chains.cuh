@@ -73,9 +73,9 @@ struct ChainJoin {
     return weights;
   }
 
-  // Takes a lane's part of a chain. `each_pair(visit)` gives its sums by twos, with their place in the head.
-  // Between chains the sums wait where the result will be, since there are no registers for them.
-  template <class EachPair>
+  // Takes a lane's part of a chain. `each_pair(visit)` gives its sums as so many Pairs, with their place in
+  // the head. Between chains the sums wait where the result will be, since there are no registers for them.
+  template <int Pairs, class EachPair>
   __device__ __forceinline__ void take(const Attention& attention, const Chains& chains, Query query,
                                        float chain_peak, float chain_total, bool is_last, bool reports,
                                        EachPair each_pair) {
@@ -89,9 +89,13 @@ struct ChainJoin {
     const Weights weights = add(chain_peak, chain_total);
     const float factor = is_last ? query.final_factor(attention, peak, total, reports) : 1;
     float2* out = reinterpret_cast<float2*>(attention.out + query.place(attention) * size);
+    // All loads go before the first store, or each would wait for the one before.
+    float2 earlier[Pairs];
+    int loaded = 0, stored = 0;
+    each_pair([&](int at, float2) { earlier[loaded++] = has_sums ? out[at] : float2{0, 0}; });
     each_pair([&](int at, float2 two) {
-      const float2 earlier = has_sums ? out[at] : float2{0, 0};
-      out[at] = {weights.join(earlier.x, two.x) * factor, weights.join(earlier.y, two.y) * factor};
+      const float2 own = earlier[stored++];
+      out[at] = {weights.join(own.x, two.x) * factor, weights.join(own.y, two.y) * factor};
     });
   }
 };

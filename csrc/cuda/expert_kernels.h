@@ -3,6 +3,7 @@
 
 #include "core/picks.h"
 #include "cuda/kernels.h"
+#include "quant/formats.h"
 
 namespace ntx::cuda {
 
@@ -22,6 +23,7 @@ struct ExpertProducts {
     for (int i = 0; i < parts; ++i) products[i].type = types[i];
     return products;
   }
+  bool mixes_sets() const { return parts > 1 && set_of(types[0]) != set_of(types[1]); }
   ExpertProducts only(int i) const { return {first_part + i, 1, outputs, {types[i]}, {outs[i]}}; }
 };
 

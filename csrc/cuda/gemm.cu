@@ -57,7 +57,8 @@ __global__ void __launch_bounds__(kThreads, blocks_per_multiprocessor(Octets))
   const auto first_row = [](int block) {
     return block * kBlockRows + warp_index() * kWarpRows + lane_index() / 4;
   };
-  WeightRows rows{nullptr, {}, arguments.width, 2 * kStepBytes + warp_index() * arguments.warp_stage_bytes};
+  WeightRows<4> rows{
+      nullptr, {}, arguments.width, 2 * kStepBytes + warp_index() * arguments.warp_stage_bytes};
   WeightType type;
   {
     const ProductList::Share share = arguments.list.find(blockIdx.y);
@@ -98,7 +99,8 @@ __global__ void __launch_bounds__(kThreads, blocks_per_multiprocessor(Octets))
       sums[i / 8][i / 4 % 2][i % 4] += part, part = 0;
     }
   };
-  multiply_steps<Arithmetic, Set, Octets, Octets == kMaxOctets>(
+  multiply_steps<Arithmetic, Set, Octets,
+                 !InTurn && (Octets == kMaxOctets || std::is_same_v<Arithmetic, Bytes>)>(
       type, rows, first_step, end_step, arguments.table_offset, InTurn ? split_sums : sums, fetch_fragments,
       end_split);
   if (!InTurn && gridDim.z > 1 && !join_splits<Octets>(arguments.scratch, sums)) return;
@@ -145,20 +147,16 @@ constexpr Kernel kKernel{std::is_same_v<Arithmetic, Bytes>, Set, Octets, InTurn,
 constexpr FormatSet kBasic = FormatSet::kBasic, kExtended = FormatSet::kExtended;
 constexpr int kInTurnOctets = kMaxOctets / 2;  // since it has two sets of sums
 
-// By rising size. Quantised weights come here with a few rows only in exact passes.
+// By rising size.
 constexpr Kernel kKernels[] = {
-    kKernel<Halves, kBasic, 1>,
     kKernel<Halves, kBasic, 2>,
     kKernel<Halves, kBasic, 4>,
     kKernel<Halves, kBasic, 8>,
     kKernel<Halves, kBasic, kMaxOctets>,
-    kKernel<Halves, kExtended, 1>,
     kKernel<Halves, kExtended, 4>,
     kKernel<Halves, kExtended, 8>,
     kKernel<Halves, kExtended, kMaxOctets>,
-    kKernel<Bytes, kBasic, 1>,
     kKernel<Bytes, kBasic, Bytes::kOctets>,
-    kKernel<Bytes, kExtended, 1>,
     kKernel<Bytes, kExtended, Bytes::kOctets>,
     kKernel<Halves, kBasic, kInTurnOctets, true>,
     kKernel<Halves, kExtended, kInTurnOctets, true>,
@@ -232,7 +230,7 @@ struct Extent {
 
   // For splits that were chosen for another number of rows.
   bool takes_in_turn(int rows, int split_steps) const {
-    const bool fills_card = rows > kOctet && tiles(rows, kInTurnOctets) >= card.multiprocessors;
+    const bool fills_card = tiles(rows, kInTurnOctets) >= card.multiprocessors;
     return split_steps < steps && (fills_card || !has_room_for_parts(rows, split_steps));
   }
 };
@@ -242,7 +240,8 @@ void launch_set(FormatSet set, Stream& stream, const Card& card, const InputView
                 const SplitScratch& scratch, bool exact) {
   const Extent extent{card, prepared.bytes, set, total_outputs, ceil_div(input.width, kDepth)};
   // Every exact pass cuts its sums as suits one row.
-  const int split_steps = extent.split_steps(exact ? 1 : input.rows);
+  const int split_steps =
+      exact ? narrow_split_steps(card, total_outputs, input.width) : extent.split_steps(input.rows);
   const bool in_turn = exact && extent.takes_in_turn(input.rows, split_steps);
   const Kernel* kernel = &kernel_for(prepared.bytes, set, input.rows, in_turn);
 
@@ -272,6 +271,8 @@ size_t gemm_parts_bytes(int multiprocessors) {
 void launch_gemm(Stream& stream, const Card& card, const InputView& input, const GemmInput& prepared,
                  int total_outputs, std::span<const Product> products, const SplitScratch& scratch,
                  bool exact) {
+  if (input.rows <= kNarrowRows)
+    return launch_narrow_gemm(stream, card, input, prepared, total_outputs, products);
   launch_by_set(products, [&](FormatSet set, std::span<const Product> chosen) {
     launch_set(set, stream, card, input, prepared, total_outputs, chosen, scratch, exact);
   });
@@ -279,6 +280,7 @@ void launch_gemm(Stream& stream, const Card& card, const InputView& input, const
 
 void load_gemm_kernels() {
   load_gemm_input_kernels();
+  load_narrow_gemm_kernels();
   for (const Kernel& kernel : kKernels) load_kernel(kernel.run);
 }
 

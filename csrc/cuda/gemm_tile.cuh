@@ -64,13 +64,14 @@ __device__ __forceinline__ void unpack_halves(const uint8_t* row, unsigned index
   }
 }
 
-// A lane's part in moving its four weight rows from memory to MMA operands.
+// A lane's part in moving its weight rows from memory to MMA operands.
 //
 // Address arithmetic starts from opaque values, or the compiler would move it out of the loop, where it does
 // not fit the registers.
+template <int Rows>
 struct WeightRows {
-  const uint8_t* tile;  // the block's first row, which is aligned
-  uint32_t offsets[4];  // from there; rows past the matrix repeat its last one
+  const uint8_t* tile;     // the block's first row, which is aligned
+  uint32_t offsets[Rows];  // from there; rows past the matrix repeat its last one
   int width;
   int warp_stage;  // in shared memory
 
@@ -92,7 +93,7 @@ struct WeightRows {
     int bytes = Staging<F>::kBytes;
     if (F::kWeights < kDepth) bytes = lesser(kDepth, width - int(step) * kDepth) / F::kWeights * F::kBytes;
     const int own = lane % 4 * 16;
-    NTX_UNROLL for (int i = 0; i < 4; ++i) {
+    NTX_UNROLL for (int i = 0; i < Rows; ++i) {
       const uint8_t* from = tile + (offset<F>(i, step) - skew<F>(i, step) + own);
       NTX_UNROLL for (int at = 0; at < Staging<F>::kPitch; at += 64) {
         if (at + own < bytes + skew<F>(i, step)) copy_async(stage<F>(i, lane) + own + at, from + at);
@@ -100,17 +101,24 @@ struct WeightRows {
     }
   }
 
+  template <class F, class Arithmetic>
+  __device__ __forceinline__ void unpack(unsigned step, unsigned lane, const uint32_t* table,
+                                         Arithmetic& operand) const {
+    NTX_UNROLL for (int i = 0; i < Rows; ++i) {
+      operand.template unpack<F>(i, stage<F>(i, lane) + skew<F>(i, step), step % Staging<F>::kSteps * 4,
+                                 lane % 4, table);
+    }
+    if (F::kWeights < kDepth && int(step * kDepth + lane % 4 * kGroup) >= width) {
+      NTX_UNROLL for (int i = 0; i < Rows; ++i) operand.clear(i);
+    }
+  }
+
   // Once the stage is in registers it is refilled, and that overlaps with the MMAs.
   template <class F, class Arithmetic>
-  __device__ __forceinline__ void unpack(int plain_step, int end_step, const uint32_t* table,
-                                         Arithmetic& operand) const {
+  __device__ __forceinline__ void unpack_and_refill(int plain_step, int end_step, const uint32_t* table,
+                                                    Arithmetic& operand) const {
     const unsigned step = opaque(plain_step), lane = opaque(threadIdx.x) % kWarp;
-    const unsigned group = step % Staging<F>::kSteps * 4 + lane % 4;
-    NTX_UNROLL for (int i = 0; i < 4; ++i)
-        operand.template unpack<F>(i, stage<F>(i, lane) + skew<F>(i, step), group, table);
-    if (F::kWeights < kDepth && int(step * kDepth + lane % 4 * kGroup) >= width) {
-      NTX_UNROLL for (int i = 0; i < 4; ++i) operand.clear(i);
-    }
+    unpack<F>(step, lane, table, operand);
     if ((step + 1) % Staging<F>::kSteps != 0 || plain_step + 1 >= end_step) return;
     __syncwarp();
     fetch<F>(step + 1, lane);
@@ -120,10 +128,17 @@ struct WeightRows {
 template <int Octets>
 using Sums = float[Octets][2][4];
 
+// Columns past the last token repeat it.
+__device__ __forceinline__ unsigned column_token(RowRange tokens, int column) {
+  return tokens.first + lesser(column, tokens.count - 1);
+}
+
 // A lane's four groups of a step, as halves, and their product with activations that are halves too.
 struct Halves {
   // An octet's step is [quarter of a group][token][group] of 16 bytes.
   static constexpr int kOctetBytes = kOctet * kDepth * 2;
+  template <class F>
+  static constexpr bool kTakes = true;
 
   // For gathering. A `unit` is 16 bytes of an octet's step. A `token` is where its own octet starts, plus
   // kTokenBytes for each token before it there.
@@ -133,11 +148,24 @@ struct Halves {
     return (unit / kWarp * kWarp + unit % 4) * 16 + token;
   }
 
+  // A lane's part of an octet's step, for some of its tokens.
+  struct Fragment {
+    uint4 quarters[4];
+
+    __device__ __forceinline__ void load(const uint8_t* step, RowRange tokens) {
+      const unsigned own = column_token(tokens, lane_index() / 4) * 4 + lane_index() % 4;
+      NTX_UNROLL for (int i = 0; i < 4; ++i) quarters[i] =
+          reinterpret_cast<const uint4*>(step)[i * kWarp + own];
+    }
+  };
+
   uint32_t pairs[4][16];
 
+  // The step's groups start at `first`, and the lane is the `own`th of its four.
   template <class F>
-  __device__ __forceinline__ void unpack(int i, const uint8_t* row, unsigned index, const uint32_t* table) {
-    unpack_halves<F>(row, index, table, pairs[i]);
+  __device__ __forceinline__ void unpack(int i, const uint8_t* row, unsigned first, unsigned own,
+                                         const uint32_t* table) {
+    unpack_halves<F>(row, first + own, table, pairs[i]);
   }
   __device__ __forceinline__ void clear(int i) { NTX_UNROLL for (int j = 0; j < 16; ++j) pairs[i][j] = 0; }
 
@@ -164,6 +192,15 @@ struct Halves {
       }
     }
   }
+
+  // The same for the first 16 rows and one octet.
+  __device__ __forceinline__ void multiply(const Fragment& fragment, float (&sums)[4]) const {
+    NTX_UNROLL for (int k = 0; k < 16; k += 2) {
+      const uint4& b = fragment.quarters[k / 4];
+      mma(sums, pairs[0][k], pairs[1][k], pairs[0][k + 1], pairs[1][k + 1], k % 4 ? b.z : b.x,
+          k % 4 ? b.w : b.y);
+    }
+  }
 };
 
 // Adds the products of a run of steps, the first of which has been fetched, and calls `after` behind each.
@@ -171,7 +208,7 @@ struct Halves {
 // A loop of its own for each format is a tenth faster, since the sums then stay in their registers. It takes
 // long to compile, so only the kernels that read long prompts have one.
 template <class Arithmetic, FormatSet Set, int Octets, bool OwnLoops, class Fetch, class After>
-__device__ __forceinline__ void multiply_steps(WeightType type, const WeightRows& rows, int first_step,
+__device__ __forceinline__ void multiply_steps(WeightType type, const WeightRows<4>& rows, int first_step,
                                                int end_step, int table_offset, Sums<Octets>& sums,
                                                Fetch fetch_fragments, After after) {
   const auto loop = [&](auto with_own_format) {
@@ -180,8 +217,10 @@ __device__ __forceinline__ void multiply_steps(WeightType type, const WeightRows
       __syncthreads();
       if (step + 1 < end_step) fetch_fragments(step + 1);
       Arithmetic operand;
-      with_own_format(
-          [&]<class F>(F) { rows.unpack<F>(step, end_step, shared_table(table_offset), operand); });
+      with_own_format([&]<class F>(F) {
+        if constexpr (Arithmetic::template kTakes<F>)
+          rows.template unpack_and_refill<F>(step, end_step, shared_table(table_offset), operand);
+      });
       commit_copies();
       operand.template multiply<Octets>(shared_memory() + step % 2 * (Octets * Arithmetic::kOctetBytes),
                                         sums);
@@ -189,7 +228,9 @@ __device__ __forceinline__ void multiply_steps(WeightType type, const WeightRows
     }
   };
   if constexpr (OwnLoops) {
-    with_format<Set>(type, [&](auto format) { loop([&](auto visit) { visit(format); }); });
+    with_format<Set>(type, [&]<class F>(F format) {
+      if constexpr (Arithmetic::template kTakes<F>) loop([&](auto visit) { visit(format); });
+    });
   } else {
     loop([&](auto visit) { with_format<Set>(type, visit); });
   }

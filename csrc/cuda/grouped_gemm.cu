@@ -44,59 +44,27 @@ struct SharedLayout {
   }
 };
 
-struct CommonArguments {
+struct Arguments {
   GroupedInput input;
   ExpertProducts products;
   SharedLayout shared;
-};
-
-// Tiles that the host has listed.
-struct GroupedArguments : CommonArguments {
-  static constexpr bool kAwaitsTiles = false;
   Tile tiles[kMostTiles];
-
-  __device__ __forceinline__ const Tile& tile(unsigned index) const { return tiles[index]; }
-  __device__ __forceinline__ int input_row(int place) const {
-    return input.rows ? input.rows[place] : place - input.first_place;
-  }
 };
-static_assert(sizeof(GroupedArguments) <= 4096);
-
-// A tile for each pick that an earlier kernel has made.
-struct PickedArguments : CommonArguments {
-  static constexpr bool kAwaitsTiles = true;
-  PickedExperts picked;
-
-  struct PickedTile {
-    const uint8_t* const* weights;
-    const float* const* biases;
-    const float* scales;
-    RowRange places;
-  };
-  __device__ __forceinline__ PickedTile tile(unsigned index) const {
-    const int place = input.first_place + index, part = products.first_part;
-    const ListedExpert& job = picked.experts[picked.picks ? picked.picks[place].expert : place];
-    return {job.weights + part, job.biases + part, job.scales + part, {place, 1}};
-  }
-  __device__ __forceinline__ int input_row(int place) const {
-    return products.by_place() ? place - input.first_place : place / picked.active;
-  }
-};
+static_assert(sizeof(Arguments) <= 4096);
 
 // The grid is (row tiles, parts, tiles of places).
-template <class Arithmetic, FormatSet Set, int Octets, class Arguments = GroupedArguments>
+template <class Arithmetic, FormatSet Set, int Octets>
 __global__ void __launch_bounds__(kThreads, blocks_per_multiprocessor(Octets))
     grouped_kernel(const __grid_constant__ Arguments arguments) {
   let_next_kernel_start();
-  if constexpr (Arguments::kAwaitsTiles) await_inputs();
   constexpr int kOctetBytes = Arithmetic::kOctetBytes, kStepBytes = Octets * kOctetBytes;
   const GroupedInput& input = arguments.input;
-  const auto& tile = arguments.tile(blockIdx.z);
+  const Tile& tile = arguments.tiles[blockIdx.z];
   const WeightType type = arguments.products.types[blockIdx.y];
   const int steps = ceil_div(input.width, kDepth), outputs = arguments.products.outputs;
   const auto own_row = [](int thread) { return thread / kWarp * kWarpRows + thread % kWarp / 4; };
 
-  WeightRows rows{
+  WeightRows<4> rows{
       nullptr, {}, input.width, 2 * kStepBytes + warp_index() * arguments.shared.warp_stage_bytes};
   {
     const BlockShape shape = block_shape<Set>(type);
@@ -119,7 +87,7 @@ __global__ void __launch_bounds__(kThreads, blocks_per_multiprocessor(Octets))
   if (threadIdx.x < Octets * kOctet) {
     // Those past the tile's end repeat its last.
     const int place = tile.places.first + lesser(int(threadIdx.x), tile.places.count - 1);
-    const int row = arguments.input_row(place);
+    const int row = input.rows ? input.rows[place] : place - input.first_place;
     tokens()[threadIdx.x] = {uint32_t(fragment_index(row / kOctet, 0, steps) * kOctetBytes +
                                       row % kOctet * Arithmetic::kTokenBytes),
                              input.prepared.scales[row] * tile.scales[blockIdx.y]};
@@ -140,12 +108,12 @@ __global__ void __launch_bounds__(kThreads, blocks_per_multiprocessor(Octets))
   commit_copies();
 
   Sums<Octets> sums = {};
-  multiply_steps<Arithmetic, Set, Octets, false>(type, rows, 0, steps, arguments.shared.table_offset, sums,
-                                                 fetch_fragments, [](int) {});
+  multiply_steps<Arithmetic, Set, Octets, std::is_same_v<Arithmetic, Bytes>>(
+      type, rows, 0, steps, arguments.shared.table_offset, sums, fetch_fragments, [](int) {});
 
   // Looked up again, so that they take no registers during the loop.
   const unsigned part = opaque(blockIdx.y), thread = opaque(threadIdx.x);
-  const auto& own = arguments.tile(opaque(blockIdx.z));
+  const Tile& own = arguments.tiles[opaque(blockIdx.z)];
   const int row = opaque(blockIdx.x) * kBlockRows + own_row(thread);
   float biases[4];
   NTX_UNROLL for (int i = 0; i < 4; ++i) {
@@ -171,22 +139,13 @@ constexpr std::array kKernels{
 constexpr size_t kBytesSize = 1;  // its only one
 static_assert(kTileOctets[kBytesSize] == Bytes::kOctets);
 
-template <FormatSet Set>
-constexpr std::array kPickedKernels{grouped_kernel<Halves, Set, 1, PickedArguments>,
-                                    grouped_kernel<Bytes, Set, 1, PickedArguments>};
-
-bool mixes_sets(const ExpertProducts& products) {
-  return products.parts > 1 && set_of(products.types[0]) != set_of(products.types[1]);
-}
-
 void launch_tiles(Stream& stream, const GroupedInput& input, const ExpertProducts& products, size_t size,
                   std::span<const Tile> tiles) {
   const bool basic = set_of(products.types[0]) == FormatSet::kBasic;
   const auto kernel =
       (basic ? kKernels<FormatSet::kBasic>
              : kKernels<FormatSet::kExtended>)[input.prepared.bytes ? kTileOctets.size() : size];
-  GroupedArguments arguments{
-      {input, products, SharedLayout(products, input.prepared.bytes, kTileOctets[size])}, {}};
+  Arguments arguments{input, products, SharedLayout(products, input.prepared.bytes, kTileOctets[size]), {}};
   // In launches of one length, since a short last one would leave most of the card idle.
   for (size_t launches = ceil_div(tiles.size(), size_t(kMostTiles)); launches > 0; --launches) {
     const size_t count = ceil_div(tiles.size(), launches);
@@ -201,7 +160,7 @@ void launch_tiles(Stream& stream, const GroupedInput& input, const ExpertProduct
 
 void launch_grouped_gemm(Stream& stream, const GroupedInput& input, const ExpertProducts& products,
                          std::span<const ExpertJob> jobs) {
-  if (mixes_sets(products)) {
+  if (products.mixes_sets()) {
     for (int i = 0; i < products.parts; ++i) launch_grouped_gemm(stream, input, products.only(i), jobs);
     return;
   }
@@ -227,21 +186,6 @@ void launch_grouped_gemm(Stream& stream, const GroupedInput& input, const Expert
   for (size_t size = 0; size <= largest; ++size) launch_tiles(stream, input, products, size, by_size[size]);
 }
 
-void launch_picked_gemm(Stream& stream, const GroupedInput& input, const ExpertProducts& products,
-                        const PickedExperts& picked, int places) {
-  if (mixes_sets(products)) {
-    for (int i = 0; i < products.parts; ++i)
-      launch_picked_gemm(stream, input, products.only(i), picked, places);
-    return;
-  }
-  const bool basic = set_of(products.types[0]) == FormatSet::kBasic;
-  const auto& kernels = basic ? kPickedKernels<FormatSet::kBasic> : kPickedKernels<FormatSet::kExtended>;
-  const SharedLayout shared(products, input.prepared.bytes, 1);
-  const dim3 grid(ceil_div(products.outputs, kBlockRows), products.parts, places);
-  stream.launch(kernels[input.prepared.bytes], {grid, kThreads, size_t(shared.size)},
-                {{input, products, shared}, picked});
-}
-
 int gemm_rows_within(size_t fragment_bytes, int width) {
   constexpr int kTileRows = kMaxOctets * kOctet;
   return int(fragment_bytes / gemm_fragment_bytes(kTileRows, width)) * kTileRows;
@@ -250,8 +194,6 @@ int gemm_rows_within(size_t fragment_bytes, int width) {
 void load_grouped_gemm_kernels() {
   for (const auto kernel : kKernels<FormatSet::kBasic>) load_kernel(kernel);
   for (const auto kernel : kKernels<FormatSet::kExtended>) load_kernel(kernel);
-  for (const auto kernel : kPickedKernels<FormatSet::kBasic>) load_kernel(kernel);
-  for (const auto kernel : kPickedKernels<FormatSet::kExtended>) load_kernel(kernel);
 }
 
 }  // namespace ntx::cuda

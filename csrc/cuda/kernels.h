@@ -81,6 +81,11 @@ void launch_gemm_input(Stream& stream, const InputView& input, const GemmInput& 
 void launch_gemm(Stream& stream, const Card& card, const InputView& input, const GemmInput& prepared,
                  int total_outputs, std::span<const Product> products, const SplitScratch& scratch,
                  bool exact);
+// The same for up to kNarrowRows. Its sums are cut after so many steps, and so are those of exact passes.
+constexpr int kNarrowRows = 8;
+void launch_narrow_gemm(Stream& stream, const Card& card, const InputView& input, const GemmInput& prepared,
+                        int total_outputs, std::span<const Product> products);
+int narrow_split_steps(const Card& card, int outputs, int width);
 
 // For one group of layers.
 struct AttentionPlan {
@@ -142,6 +147,7 @@ void launch_combine(Stream& stream, int rows, const Combination& combination);
 void load_gemv_kernels();
 void load_gemm_kernels();
 void load_gemm_input_kernels();
+void load_narrow_gemm_kernels();
 void load_attention_kernels();
 void load_sliced_attention_kernels();
 void load_chain_kernels();

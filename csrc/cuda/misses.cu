@@ -222,11 +222,13 @@ __global__ void __launch_bounds__(kTakeThreads) take_kernel(const __grid_constan
 void launch_deal(Stream& stream, int rows, const Picking& picking, const MissWork& misses,
                  std::span<const Transfer> transfers) {
   require(transfers.size() <= kMaxTransfers && rows * misses.active <= kDealThreads, "too much for one deal");
-  require(!misses.promises.made || (misses.posted && rows * misses.active <= Promises::kMostPicks), "too many picks for promises");
+  require(!misses.promises.made || (misses.posted && rows * misses.active <= Promises::kMostPicks),
+          "too many picks for promises");
   DealArguments arguments{picking, misses, {}, rows};
   std::ranges::copy(transfers, arguments.transfers);
-  const size_t shared_bytes = greater(lesser(rows, kPickingWarps) * Picker::shared_bytes(picking),
-                                      Promises::kMost * sizeof(uint32_t) + rows * misses.active * sizeof(Place));
+  const size_t shared_bytes =
+      greater(lesser(rows, kPickingWarps) * Picker::shared_bytes(picking),
+              Promises::kMost * sizeof(uint32_t) + rows * misses.active * sizeof(Place));
   stream.launch(deal_kernel, {dim3(1), kDealThreads, shared_bytes}, arguments);
 }
 

@@ -305,8 +305,9 @@ class SlicedAttention {
         }
       };
       if (own_query(half) < queries_.count) {
-        joins_[half].take(arguments_.attention, arguments_.chains, queries_[own_query(half)], peaks_[half],
-                          total, is_last, warp_index() == 0 && lane_index() % 4 == 0, each_pair);
+        joins_[half].template take<kSlice / 8>(arguments_.attention, arguments_.chains,
+                                               queries_[own_query(half)], peaks_[half], total, is_last,
+                                               warp_index() == 0 && lane_index() % 4 == 0, each_pair);
       }
       restart(half, sums_, peaks_[half], totals_[half]);
     }

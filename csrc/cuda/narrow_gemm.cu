@@ -1,0 +1,223 @@
+// The bits of the GEMM kernels, for at most eight rows of input.
+//
+// So few rows leave the time to memory. Each warp takes one split of 16 weight rows through a pipeline of its
+// own, and reads the activations straight into its operands. A block has all the splits of its rows.
+#include "cuda/expert_kernels.h"
+#include "cuda/format_sets.h"
+#include "cuda/gemm_bytes.cuh"
+
+namespace ntx::cuda {
+namespace {
+
+using namespace gemm;
+
+constexpr int kTileRows = 16;
+constexpr int kMostSplits = 8, kFewestWarps = 4;  // in a block
+constexpr int kBusyWarps = 16;                    // in a multiprocessor
+
+template <class F>
+constexpr int kBufferBytes = kTileRows * Staging<F>::kPitch;
+template <class F>
+constexpr int kBuffers = lesser(4, 2 * kBufferBytes<format::F16> / kBufferBytes<F>);
+
+// Shared memory: the warps' buffers, the splits' sums, then a codebook.
+struct BlockLayout {
+  int split_steps, splits, tiles, warp_bytes = 0, sums_offset, table_offset;
+  size_t shared_bytes;
+
+  BlockLayout(int width, int split_steps, std::span<const Product> products)
+      : split_steps(split_steps),
+        splits(ceil_div(ceil_div(width, kDepth), split_steps)),
+        tiles(ceil_div(kFewestWarps, splits)) {
+    for (const Product& product : products) {
+      with_format(product.type,
+                  [&]<class F>(F) { warp_bytes = greater(warp_bytes, kBuffers<F> * kBufferBytes<F>); });
+    }
+    sums_offset = splits * tiles * warp_bytes;
+    table_offset = sums_offset + threads() * int(sizeof(float4));
+    shared_bytes = table_offset + shared_table_bytes(products);
+  }
+  int threads() const { return splits * tiles * kWarp; }
+  int blocks(int rows) const { return ceil_div(rows, tiles * kTileRows); }
+};
+
+// What a block multiplies. Its tokens lie in one octet of the input.
+struct Task {
+  Product product;
+  int block;
+  RowRange tokens;
+};
+
+struct Common {
+  GemmInput input;
+  int width;
+  BlockLayout layout;
+};
+
+struct DenseArguments : Common {
+  ProductList list;
+  int tokens;
+
+  __device__ __forceinline__ Task task() const {
+    let_next_kernel_start();
+    const ProductList::Share share = list.find(blockIdx.x);
+    return {share.product, share.block, {0, tokens}};
+  }
+};
+
+// The grid is (blocks of rows, parts, picks). As in gemv.cu, gate and up hold back later kernels until the
+// picks are there, so down can start on its weights early.
+struct PickedArguments : Common {
+  ExpertProducts products;
+  PickedExperts picked;
+  int first_place;
+
+  __device__ __forceinline__ Task task() const {
+    if (!products.by_place()) await_inputs();
+    let_next_kernel_start();
+    const int place = first_place + blockIdx.z, part = products.first_part + blockIdx.y;
+    const ListedExpert& job = picked.experts[picked.picks ? picked.picks[place].expert : place];
+    return {{job.weights[part], products.types[blockIdx.y], products.outputs, job.biases[part],
+             products.outs[blockIdx.y] + size_t(place) * products.outputs, 0, false, job.scales[part]},
+            int(blockIdx.x),
+            {products.by_place() ? int(blockIdx.z) : place / picked.active, 1}};
+  }
+};
+
+template <class Arithmetic, class F>
+__device__ __forceinline__ void multiply_split(const Common& common, const Task& task, int first_row,
+                                               int split, float (&sums)[4]) {
+  constexpr int kSteps = Staging<F>::kSteps, kAhead = kBuffers<F> * kSteps;
+  const BlockLayout& layout = common.layout;
+  const int steps = ceil_div(common.width, kDepth), row_bytes = common.width / F::kWeights * F::kBytes;
+  const int first_step = split * layout.split_steps,
+            end_step = lesser(steps, first_step + layout.split_steps);
+  const int skipped = task.block * layout.tiles * kTileRows;
+  WeightRows<2> rows{task.product.weights + size_t(skipped) * row_bytes, {}, common.width, 0};
+  NTX_UNROLL for (int i = 0; i < 2; ++i) {
+    rows.offsets[i] = (lesser(first_row + 8 * i, task.product.rows - 1) - skipped) * row_bytes;
+  }
+  const auto choose_buffer = [&](int buffer) {
+    rows.warp_stage = warp_index() * layout.warp_bytes + buffer * kBufferBytes<F>;
+  };
+  const auto fetch = [&](int step) {
+    if (step < end_step) rows.template fetch<F>(step, lane_index());
+    commit_copies();
+  };
+  start_table_copy<F>(layout.table_offset);
+  NTX_UNROLL for (int buffer = 0; buffer < kBuffers<F>; ++buffer) {
+    choose_buffer(buffer);
+    fetch(first_step + buffer * kSteps);
+  }
+  await_inputs();
+  if constexpr (F::kCoded) {
+    await_copies<kBuffers<F> - 1>();
+    __syncthreads();
+  }
+
+  const RowRange tokens{task.tokens.first % kOctet, task.tokens.count};
+  for (int step = first_step, buffer = 0; step < end_step;
+       step += kSteps, buffer = (buffer + 1) % kBuffers<F>) {
+    typename Arithmetic::Fragment fragments[kSteps];
+    NTX_UNROLL for (int i = 0; i < kSteps; ++i) {
+      const size_t index = fragment_index(task.tokens.first / kOctet, step + i, steps);
+      fragments[i].load(common.input.fragments + index * Arithmetic::kOctetBytes, tokens);
+    }
+    choose_buffer(buffer);
+    await_copies<kBuffers<F> - 1>();
+    __syncwarp();
+    Arithmetic operands[kSteps];
+    NTX_UNROLL for (int i = 0; i < kSteps; ++i) {
+      rows.template unpack<F>(step / kSteps * kSteps + i, lane_index(), shared_table(layout.table_offset),
+                              operands[i]);
+    }
+    __syncwarp();
+    fetch(step + kAhead);
+    NTX_UNROLL for (int i = 0; i < kSteps; ++i) operands[i].multiply(fragments[i], sums);
+  }
+}
+
+template <class Arithmetic, FormatSet Set, class Arguments>
+__global__ void __launch_bounds__(kMostSplits* kWarp, kBusyWarps / kMostSplits)
+    narrow_kernel(const __grid_constant__ Arguments arguments) {
+  const Task task = arguments.task();
+  const BlockLayout& layout = arguments.layout;
+  const int split = warp_index() % layout.splits;
+  const int row = (task.block * layout.tiles + warp_index() / layout.splits) * kTileRows + lane_index() / 4;
+  float sums[4] = {};
+  with_format<Set>(task.product.type, [&]<class F>(F) {
+    if constexpr (Arithmetic::template kTakes<F>)
+      multiply_split<Arithmetic, F>(arguments, task, row, split, sums);
+  });
+  if (layout.splits > 1) {
+    float4* parts = reinterpret_cast<float4*>(shared_memory() + layout.sums_offset) + threadIdx.x;
+    *parts = {sums[0], sums[1], sums[2], sums[3]};
+    __syncthreads();
+    if (split > 0) return;
+    for (int later = 1; later < layout.splits; ++later) {
+      const float4 four = parts[later * kWarp];
+      sums[0] += four.x, sums[1] += four.y, sums[2] += four.z, sums[3] += four.w;
+    }
+  }
+  const Product& product = task.product;
+  NTX_UNROLL for (int i = 0; i < 4; ++i) {
+    const int own_row = row + i / 2 * 8, token = lane_index() % 4 * 2 + i % 2;
+    if (own_row >= product.rows || token >= task.tokens.count) continue;
+    const float scale = arguments.input.scales[task.tokens.first + token] * product.scale;
+    write_output(product, product.out + size_t(token) * product.out_stride + own_row,
+                 fmaf(sums[i], scale, product.bias ? product.bias[own_row] : 0));
+  }
+}
+
+// By whether it multiplies bytes, and by set.
+template <class Arguments>
+constexpr void (*kKernels[2][2])(Arguments) = {{narrow_kernel<Halves, FormatSet::kBasic, Arguments>,
+                                                narrow_kernel<Halves, FormatSet::kExtended, Arguments>},
+                                               {narrow_kernel<Bytes, FormatSet::kBasic, Arguments>,
+                                                narrow_kernel<Bytes, FormatSet::kExtended, Arguments>}};
+
+template <class Arguments>
+void launch(Stream& stream, FormatSet set, dim3 grid, const Arguments& arguments) {
+  stream.launch(
+      kKernels<Arguments>[arguments.input.bytes][set == FormatSet::kExtended],
+      { grid, arguments.layout.threads(), arguments.layout.shared_bytes }, arguments);
+}
+
+}  // namespace
+
+int narrow_split_steps(const Card& card, int outputs, int width) {
+  const int splits = kBusyWarps * card.multiprocessors / ceil_div(outputs, kTileRows);
+  return round_up(ceil_div(ceil_div(width, kDepth), greater(1, lesser(splits, kMostSplits))), 2);
+}
+
+void launch_narrow_gemm(Stream& stream, const Card& card, const InputView& input, const GemmInput& prepared,
+                        int total_outputs, std::span<const Product> products) {
+  launch_by_set(products, [&](FormatSet set, std::span<const Product> chosen) {
+    const BlockLayout layout(input.width, narrow_split_steps(card, total_outputs, input.width), chosen);
+    const ProductList list =
+        list_products(chosen, [&](const Product& each) { return layout.blocks(each.rows); });
+    launch(stream, set, dim3(list.blocks()),
+           DenseArguments{{prepared, input.width, layout}, list, input.rows});
+  });
+}
+
+void launch_picked_gemm(Stream& stream, const GroupedInput& input, const ExpertProducts& products,
+                        const PickedExperts& picked, int places) {
+  if (products.mixes_sets()) {
+    for (int i = 0; i < products.parts; ++i)
+      launch_picked_gemm(stream, input, products.only(i), picked, places);
+    return;
+  }
+  const BlockLayout layout(input.width, round_up(ceil_div(input.width, kDepth), 2), products.formats());
+  launch(stream, set_of(products.types[0]), dim3(layout.blocks(products.outputs), products.parts, places),
+         PickedArguments{{input.prepared, input.width, layout}, products, picked, input.first_place});
+}
+
+void load_narrow_gemm_kernels() {
+  for (int i = 0; i < 4; ++i) {
+    load_kernel(kKernels<DenseArguments>[i / 2][i % 2]);
+    load_kernel(kKernels<PickedArguments>[i / 2][i % 2]);
+  }
+}
+
+}  // namespace ntx::cuda
