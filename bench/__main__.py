@@ -104,7 +104,11 @@ def _ntx_steps(case: Case, model: Path) -> _Steps:
 
 def _measure_rival(programs: Path, case: Case, model: Path, journal: Journal) -> dict[str, Any]:
     earlier = _earlier_trials(case, journal.results)
-    search = Search(programs, case, model, earlier, lambda load: journal.note_load(case.name, load))
+    others = (other.name for other in CASES if _file_of(other) == _file_of(case) and other.work == "speed")
+    elsewhere = [journal.results.get(name, {}).get(LOADS, ()) for name in others]
+    search = Search(
+        programs, case, model, earlier, lambda load: journal.note_load(case.name, load), elsewhere
+    )
     if case.streams or case.work == "streams":
         return search.streams()
     if case.work == "agent":

@@ -43,6 +43,7 @@ class Case:
     draft: str | None = None  # a preset; the case then times rounds of drafting
     streams: int | None = None  # the case then times so many answers at once
     compared: bool = True  # with llama.cpp
+    phases: tuple[str, ...] = ("decode", "prefill")  # for which its settings are searched
     work: Literal["speed", "streams", "chat", "sampling", "agent", "head"] = "speed"
     depths: tuple[int, ...] = (USUAL_DEPTH,)  # of the prompts that decoding follows. The last is compared
     stream_counts: tuple[int, ...] = ()  # for the work "streams"
@@ -82,9 +83,11 @@ def _of_a_mixture(paged: Case, half_of_the_rest: int) -> Iterator[Case]:
     for case in (paged, replace(paged, name=f"{paged.name}-skew", skew=REAL_SKEW)):
         resident = replace(case, name=f"{case.name}-resident", vram=None)
         disk = replace(case, name=f"{case.name}-disk", ram=half_of_the_rest, decode_tokens=16)
-        deep, long = _deep(case, f"{case.name}-deep"), _long_prompt(case)
-        yield from (case, deep, long, *_on_a_desktop(deep), *_on_a_desktop(long))
+        deep = replace(_deep(case, f"{case.name}-deep"), phases=("decode",))
+        for each in (case, deep, replace(_long_prompt(case), phases=("prefill",))):
+            yield from (each, *_on_a_desktop(each))
         yield from (_deep(resident, f"{resident.name}-deep"), _long_prompt(resident))
+        yield replace(resident, name=f"{resident.name}-geforce", geforce=True)
         yield from (disk, replace(_long_prompt(disk), compared=False))
         yield replace(case, name=f"{case.name}-streams", work="streams", stream_counts=(8,))
         yield _agent(replace(case, vram=12 * GIB), f"{case.name}-agent")
@@ -144,7 +147,7 @@ CASES = (
     replace(_8B, name="8b-streams", work="streams", stream_counts=(2, 4, 8)),
     replace(_8B, name="8b-sampling", work="sampling", decode_tokens=256, compared=False),
     replace(_8B, name="8b-chat", work="chat", decode_tokens=256, compared=False),
-    replace(_8B, name="8b-geforce", geforce=True, compared=False),
+    replace(_8B, name="8b-geforce", geforce=True),
     _RAM_DEEP,
     replace(_QWEN, name="qwen3-moe-chat", work="chat", compared=False),
     _AGENT,

@@ -25,7 +25,7 @@ _Trials = list[dict[str, Any]]
 
 def needs_search(case: Case) -> bool:
     """`llama-bench` has neither `-ncffn` nor the expert cache, and reserves no context beyond its test."""
-    return case.is_deep or (case.vram is not None and case.ram is None)
+    return case.is_deep or case.context > CONTEXT or (case.vram is not None and case.ram is None)
 
 
 def measure_llama_cpp(

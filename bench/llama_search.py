@@ -7,7 +7,7 @@ weights and KV cache, so that the next one fills the budget more closely.
 import json
 import re
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -31,6 +31,7 @@ _FIRST_OVERHEADS = {batch: (700 + 600 * batch // 1024) * MIB for batch in (NARRO
 _TRIAL_TOKENS = 32
 _CHAIN_ROWS = (5, 9, 17, 33)  # passes that would check its own drafts
 _ATTEMPTS = 3
+_CLEAR_LOSS = 0.8  # of the best decoding
 _ROW = re.compile(r'\{"n_kv_max".*\}')
 _HITS = re.compile(r"ubatch <= 8: .*hit rate = ([\d.]+)%")
 
@@ -43,13 +44,18 @@ class Search:
         model: Path,
         earlier: Sequence[Trial] = (),
         note: Callable[[Trial], object] = lambda trial: None,
+        elsewhere: Sequence[Sequence[Trial]] = (),
     ) -> None:
-        """`earlier` trials, of this model, VRAM and context, are not run again. `note` hears of each load."""
+        """`earlier` trials, of this model, VRAM and context, are not run again. `note` hears of each load.
+
+        `elsewhere` has the loads of each other case of this model. What clearly lost in all is left out.
+        """
         self._programs, self._case, self._model, self._note = programs, case, model, note
         self._network = read_network(GgufFile.open(model))
         self._threads = case.threads or default_threads()
         self._placements = placements(case, self._network, self._threads)
         self._trials = [trial for trial in earlier if trial["is_trial"] and "error" not in trial]
+        self._losers = _losers(elsewhere)
         self._loads, self._is_cut_short = 0, False
         self._wide = [
             WIDE,
@@ -59,7 +65,12 @@ class Search:
     def speed(self) -> dict[str, Any]:
         """Decode and prefill each get the settings that suit them, which no single server could."""
         case = self._case
-        winner = self._search(_decoding, prefills=True)
+        if "decode" not in case.phases:
+            self._try_all(self._widened(), is_reported=True)
+            return self._with_prefill({}, {})
+        winner = self._search(_decoding)
+        if case.vram and "prefill" in case.phases:
+            self._try_all(self._widened(), is_reported=True)
         # The first prompt warms up. Without a budget there was no trial, and long prompts cost little.
         shorter = case.depths[:-1][:1] if case.vram else (case.prefill_tokens, *case.depths[:-1])
         prompts = [case.depths[0], *shorter]
@@ -73,16 +84,10 @@ class Search:
             ],
             "hit_rate": final["hit_rate"],
         }
-        won = {"decode": final}
-        fitting = [at for at in (*self._usable(), final) if at["prefill_tok_s"] and not at["over_budget"]]
-        # Without a trial of each wide micro-batch, the best prefill would not be llama.cpp's best.
-        if any(_strategy(trial).micro_batch >= WIDE for trial in fitting) and not self._is_cut_short:
-            won["prefill"] = max(fitting, key=lambda trial: trial["prefill_tok_s"])
-            figures["prefill_tok_s"] = won["prefill"]["prefill_tok_s"]
         if not (case.is_deep or self._network.experts) and self._may_load():
             rows = self._load(winner, [_CHAIN_ROWS[0], *_CHAIN_ROWS], 1).get("rows", [])
             figures["pass_seconds"] = {row["pp"]: row["t_pp"] for row in rows}
-        return figures | _settings(won)
+        return self._with_prefill(figures, {"decode": final})
 
     def streams(self) -> dict[str, Any]:
         """A prompt of one token gives the first of each answer, as in `bench.streams`."""
@@ -104,7 +109,17 @@ class Search:
         final = {"flags": " ".join(flags), "peak_vram": figures["peak_vram"]}
         return figures | _settings({"agent": final | {"over_budget": self._exceeds(figures["peak_vram"])}})
 
-    def _search(self, score: _Score, *, prefills: bool = False, widens_best: bool = False) -> Strategy:
+    def _with_prefill(self, figures: dict[str, Any], won: dict[str, Trial]) -> dict[str, Any]:
+        """A trial with more threads than the case allows counts here: the GPU reads the prompt."""
+        loads = (*self._trials, *won.values())
+        fitting = [at for at in loads if at["prefill_tok_s"] and not at["over_budget"]]
+        # Without a trial of each wide micro-batch, the best prefill would not be llama.cpp's best.
+        if any(_strategy(trial).micro_batch >= WIDE for trial in fitting) and not self._is_cut_short:
+            won["prefill"] = max(fitting, key=lambda trial: trial["prefill_tok_s"])
+            figures["prefill_tok_s"] = won["prefill"]["prefill_tok_s"]
+        return figures | _settings(won)
+
+    def _search(self, score: _Score, *, widens_best: bool = False) -> Strategy:
         case = self._case
         if not case.vram:
             return replace(self._placements[0], micro_batch=self._wide[-1])
@@ -118,20 +133,26 @@ class Search:
                 yield from (replace(best(), micro_batch=batch) for batch in self._wide)
             if not case.threads:
                 yield replace(best(), threads=max(1, self._threads // 2))
-            if prefills or widens_best:
+            if widens_best:
                 yield from (replace(self._placements[0], micro_batch=batch) for batch in self._wide)
 
-        for strategy in candidates():
+        self._try_all(each for each in candidates() if each not in self._losers)
+        return best()
+
+    def _widened(self) -> list[Strategy]:
+        tried = {_strategy(trial).micro_batch for trial in self._trials}
+        return [replace(self._placements[0], micro_batch=batch) for batch in self._wide if batch not in tried]
+
+    def _try_all(self, strategies: Iterable[Strategy], *, is_reported: bool = False) -> None:
+        for strategy in strategies:
             if all(_strategy(trial) != strategy for trial in self._trials):
                 if not self._may_load():
                     self._is_cut_short = True
-                    break
+                    return
                 trial = self._try(strategy)
                 # A figure that is reported as it stands has to come from a close fit.
-                is_reported = prefills and strategy.micro_batch >= WIDE and "error" not in trial
-                if is_reported and self._fits_better(trial) and self._may_load():
+                if is_reported and "error" not in trial and self._fits_better(trial) and self._may_load():
                     self._try(strategy)
-        return best()
 
     def _try(self, strategy: Strategy) -> Trial:
         case, tokens = self._case, min(_TRIAL_TOKENS, max(1, self._case.decode_tokens // 2))
@@ -222,6 +243,18 @@ class Search:
 
 def _strategy(trial: Trial) -> Strategy:
     return Strategy(**trial["strategy"])
+
+
+def _losers(cases: Sequence[Sequence[Trial]]) -> set[Strategy]:
+    lost: set[Strategy] = set()
+    contending: set[Strategy] = set()
+    for loads in cases:
+        trials = [at for at in loads if at["is_trial"] and "error" not in at]
+        narrow = [at for at in trials if _strategy(at).micro_batch == NARROW]
+        for trial in narrow:
+            loses = _decoding(trial) < _CLEAR_LOSS * max(map(_decoding, narrow))
+            (lost if loses else contending).add(_strategy(trial))
+    return lost - contending
 
 
 def _decoding(trial: Trial) -> float:

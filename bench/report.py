@@ -102,6 +102,9 @@ def expert_lines(results: Results) -> Iterator[str]:
     for name, result in results.items():
         if found := result.get("ntx", {}).get("experts"):
             yield " ".join([f"{name}:", *Routing(**found).lines()])
+            if best := result["ntx"].get("prefill_roofline_tok_s"):
+                share = result["ntx"]["prefill_tok_s"] / best
+                yield f"{name}: prefill is {share:.0%} of the drive's roofline."
 
 
 def round_lines(results: Results) -> Iterator[str]:

@@ -32,8 +32,9 @@ class Rival:
         monkeypatch.setattr(llama_search, "run_watched", self.run)
         monkeypatch.setattr(llama_search, "default_threads", lambda: 16)
 
-    def search(self, earlier=(), **changes):
-        return Search(Path(), replace(self.case, **changes), Path(), earlier, self.loads.append)
+    def search(self, earlier=(), elsewhere=(), **changes):
+        case = replace(self.case, **{"phases": ("decode", "prefill"), **changes})
+        return Search(Path(), case, Path(), earlier, self.loads.append, elsewhere)
 
     def vram(self, flags):
         def is_on_the_gpu(name):
@@ -76,6 +77,29 @@ def test_a_long_prompt_gets_wider_micro_batches_as_far_as_they_fit(monkeypatch):
     found = rival.search(vram=12 * GIB).speed()
     assert "-b 8192 -ub 8192" in found["flags"]["prefill"] and not found["over_budget"]["prefill"]
     assert "prefill_tok_s" not in rival.search(vram=12 * GIB, trials=6).speed()
+
+
+def test_a_case_of_one_phase_takes_no_load_for_the_other(monkeypatch):
+    rival = Rival(monkeypatch, "qwen3-moe-16k")
+    found = rival.search(phases=rival.case.phases).speed()
+    assert "decode_tok_s" not in found and found["prefill_tok_s"] == max(
+        int(at["-ub"]) for at in rival.commands
+    )
+    assert "512" not in {flags["-ub"] for flags in rival.commands}
+    rival = Rival(monkeypatch, "qwen3-moe-deep")
+    assert "prefill_tok_s" not in rival.search(phases=rival.case.phases).speed()
+    assert {flags["-ub"] for flags in rival.commands} == {"512"}
+
+
+def test_only_what_lost_clearly_in_every_other_case_is_left_out(monkeypatch):
+    rival = Rival(monkeypatch, "qwen3-moe-deep")
+    rival.search(phases=("decode",)).speed()
+    clear, rival.commands = rival.loads.copy(), []
+    assert rival.search(elsewhere=[clear], phases=("decode",)).speed()["decode_tok_s"] == 51
+    assert {flags.get("--moe-cache-cpu-share") for flags in rival.commands} == {"0.0"}
+    close, rival.commands = [load | {"decode_tok_s": 45} for load in clear], []
+    rival.search(elsewhere=[clear, close], phases=("decode",)).speed()
+    assert len(rival.commands) == len(clear)
 
 
 def test_a_failed_trial_is_recorded_and_skipped(monkeypatch):

@@ -20,12 +20,12 @@ from ntx.plan.host import Rates
 from ntx.plan.loans import at_depth
 from ntx.plan.plan import Plan
 from ntx.plan.settings import PowerSettings
-from ntx.plan.speed import roofline
+from ntx.plan.speed import prompt_roofline, roofline
 from ntx.power.energy import EnergyReport
 from ntx.power.monitor import Monitor
 from ntx.power.sensors import find_sensors
 from ntx.runtime import nvml
-from ntx.runtime.rates import measure_drive
+from ntx.runtime.rates import measure_drive, measure_ram
 from ntx.runtime.runner import Runner
 from ntx.runtime.setup import Setup
 
@@ -74,6 +74,7 @@ class Benchmark:
     depth: int = DECODE_DEPTH
     predicted_prefill_tok_s: float = 0.0  # of a prompt of `depth` tokens
     depths: tuple[DepthFigures, ...] = ()
+    prefill_roofline_tok_s: float | None = None  # where weights lie on the drive
 
 
 @dataclass(frozen=True)
@@ -136,6 +137,8 @@ def run_benchmark(
         # A drive's rate drifts, so its roofline comes from just after the decoding that is held against it.
         seconds = min(max(sum(decodings[-1].steps), _PROBE_SECONDS), _DRIVE_SECONDS)
         rates = replace(rates, drive=measure_drive(setup, seconds))
+    elif rates.ram:  # and so does that of RAM that other machines share
+        rates = replace(rates, ram=measure_ram(setup, _PROBE_SECONDS))
     figures = tuple(
         _depth_figures(plan, rates, answer, *pair) for pair in zip(decodings, expected, strict=True)
     )
@@ -158,6 +161,7 @@ def run_benchmark(
         depth=deepest.depth,
         predicted_prefill_tok_s=deepest.predicted_prefill_tok_s,
         depths=figures,
+        prefill_roofline_tok_s=prompt_roofline(plan, rates, prompt_tokens),
     )
 
 

@@ -154,6 +154,12 @@ def roofline(
     return Estimate(seconds)
 
 
+def prompt_roofline(plan: Plan, rates: Rates, tokens: int) -> float | None:
+    """Tokens a second, if a prompt had to wait only for one reading of each weight on the drive."""
+    on_drive = plan.bytes_for(tokens)["C"]
+    return tokens * rates.drive / on_drive if rates.drive and on_drive else None
+
+
 def _path_seconds(plan: Plan, rates: Rates, over_link: int, from_drive: int) -> dict[str, float]:
     seconds = {"compute": sum(plan.pass_bytes.values()) / rates.compute}
     if rates.link and over_link > 0:

@@ -75,17 +75,24 @@ def measure_rates(setup: Setup, seconds: float) -> Rates:
     ram = _ram_to_borrow(plan)
     link = drive = together = None
     if plan.host.gpu:
-        vram = max(MIB, plan.vram_bytes - plan.host.gpu.held)
+        vram = _vram_to_borrow(plan)
         compute = _native.device_memory_rate(device, min(GIB, vram), min(seconds, 0.2))
         if "link" in used:
             link = _native.link_rate(device, min(256 * MIB, ram, vram), seconds)
         if "ram" in used:
-            together = sum(_native.ram_rates(device, plan.limits.helper_threads, min(ram, vram), seconds))
+            together = measure_ram(setup, seconds)
     else:
         compute, _ = _native.ram_rates(None, plan.host.threads, ram, seconds)
     if "drive" in used:
         drive = measure_drive(setup, 2 * seconds)  # its rate wavers the most
     return Rates(compute, link, drive, together)
+
+
+def measure_ram(setup: Setup, seconds: float) -> float:
+    """What the CPU's threads and the link read together."""
+    plan = setup.plan
+    size = min(_ram_to_borrow(plan), _vram_to_borrow(plan))
+    return sum(_native.ram_rates(setup.device.native, plan.limits.helper_threads, size, seconds))
 
 
 def _paths_used(plan: Plan) -> list[str]:
@@ -118,7 +125,7 @@ def measure_contention(setup: Setup, row_counts: Sequence[int]) -> dict[int, Con
     gate = _commonest_matrix(plan)
     device, buffer = None, _ram_to_borrow(plan)
     if plan.host.gpu:
-        device, buffer = setup.device.native, min(buffer, 4 * max(MIB, plan.vram_bytes - plan.host.gpu.held))
+        device, buffer = setup.device.native, min(buffer, 4 * _vram_to_borrow(plan))
     rates = _native.kernel_rates(
         device,
         plan.limits.helper_threads or plan.host.threads,
@@ -176,3 +183,8 @@ def _largest_matrix(plan: Plan) -> TensorInfo:
 def _ram_to_borrow(plan: Plan) -> int:
     # More than any CPU's cache, with a quarter again for the link's buffer.
     return max(MIB, min(GIB, (plan.ram_bytes - plan.host.ram_held) * 3 // 4))
+
+
+def _vram_to_borrow(plan: Plan) -> int:
+    assert plan.host.gpu
+    return max(MIB, plan.vram_bytes - plan.host.gpu.held)
