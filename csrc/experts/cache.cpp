@@ -9,6 +9,7 @@ namespace {
 
 // A promotion costs two copies, which a lasting difference in chance of this much repays within an answer.
 constexpr float kPromotionMargin = 0.02f;
+constexpr float kNeededInThisPass = 1024;  // more than any other expert is worth
 
 }  // namespace
 
@@ -178,8 +179,9 @@ void ExpertCache::lend(Executor& executor, Borrower borrower, int loans) {
   }
 }
 
-void ExpertCache::hold(std::span<const int> experts) {
+void ExpertCache::hold(std::span<const int> experts, bool sweeps) {
   release_all();
+  sweeps_ = sweeps;
   layer_ = experts[0] / layout_.experts;
   held_.assign(experts.begin(), experts.end());
   for (const int expert : held_) entries_[expert].held[tier(expert) == kOnDevice ? kOnDevice : kInRam] = true;
@@ -230,6 +232,7 @@ const uint8_t* ExpertCache::in_ram(int expert, bool for_cpu) {
 float ExpertCache::worth_in_ram(int expert) const {
   const float chance = usage_.chance(expert);
   const int layers = layout_.layer_count(), ahead = expert / layout_.experts - layer_;
+  if (sweeps_ && ahead > 0) return kNeededInThisPass + chance;
   return chance / (1 - chance + chance * float(ahead > 0 ? ahead : ahead + layers) / float(layers));
 }
 
@@ -268,7 +271,7 @@ bool ExpertCache::start_read(int expert, bool needed) {
     reader_->wait(*other.read);
     slot = &other;
   }
-  if (!slot) return false;
+  if (!slot || (!needed && worth(kInRam, *slot) >= kNeededInThisPass)) return false;
   link_.wait_on_host(greater(std::exchange(slot->filled, 0), std::exchange(slot->copied, 0)));
   const ExpertShape shape(layout_, expert);
   assign(kInRam, *slot, expert);

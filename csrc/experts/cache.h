@@ -21,7 +21,8 @@ class ExpertCache {
 
   // Starts a layer: the experts keep their slots until they are released, or the next layer starts. Reads
   // that have not begun are dropped. The device and the CPU must have finished with the layer before.
-  void hold(std::span<const int> experts);
+  // A pass that `sweeps` needs nearly all experts, so those of its later layers are the last to be evicted.
+  void hold(std::span<const int> experts, bool sweeps);
   void release(int expert, Link::Ticket last_copy);
 
   // One that was predicted counts as on the drive, until it has been awaited.
@@ -34,7 +35,7 @@ class ExpertCache {
   const uint8_t* address_in_ram(int expert) const { return entries_[expert].slots[kInRam]->data; }
   bool adjoins_previous(int expert) const { return entries_[expert].slots[kInRam]->adjoins; }
 
-  // Does nothing if the expert is in RAM or on its way. False if every slot is in use.
+  // Does nothing if the expert is in RAM or on its way. False if there is no slot to spare.
   bool start_read(int expert, bool needed);
   // Whether one on the drive is worth the slot in RAM that reading it would take from another.
   bool would_keep(int expert);
@@ -109,7 +110,7 @@ class ExpertCache {
   std::vector<int> held_, moved_;
   std::vector<Slot*> reading_;
   size_t bytes_read_ = 0;
-  bool reads_drive_ = false;
+  bool reads_drive_ = false, sweeps_ = false;
   std::optional<ExpertReader> reader_;
 };
 

@@ -20,8 +20,8 @@ class HeadStart {
 
   static size_t host_bytes(size_t layers);
   // It takes the end of `transit`. With a `link_rate` of zero, it never sends anything.
-  HeadStart(Device& device, const ExpertLayout& layout, size_t layers, const Memory& transit, uint32_t* arrived,
-            Link& link, double link_rate);
+  HeadStart(Device& device, const ExpertLayout& layout, size_t layers, const Memory& transit,
+            uint32_t* arrived, Link& link, double link_rate);
 
   size_t taken_bytes() const { return 2 * most_ * stride_; }
   bool can_send() const { return most_ > 0; }

@@ -13,7 +13,8 @@ constexpr size_t kPosted = 128, kServed = 256, kLate = 384;
 constexpr float kStep = 2;
 constexpr size_t kArrived = 96, kDeal = 128, kDealt = 256;
 constexpr double kLongestLayerSeconds = 20e-3;
-static_assert(sizeof(MissTerms) <= kPosted && sizeof(MissTerms) <= kArrived && sizeof(Deal) <= kDealt - kDeal);
+static_assert(sizeof(MissTerms) <= kPosted && sizeof(MissTerms) <= kArrived &&
+              sizeof(Deal) <= kDealt - kDeal);
 
 size_t most_places(const Network& network) { return size_t(kMostPickedRows) * network.routed[0].active; }
 size_t pulls_offset(const Network& network) { return kDealt + most_places(network) * sizeof(ListedExpert); }
@@ -56,7 +57,9 @@ Misses::Misses(Device& device, const Network& network, const ExpertLayout& layou
       in_ram_(size_t(layout.layer_count()) * layout.experts),
       // A pace holds for one thing at a time.
       head_start_(device, layout, layers_.size(), transit, at<uint32_t>(*device_, kArrived), link,
-                  helper && link_pace_ == 0 && layout.active <= Promises::kMostPicks ? layout.options.rates[0].link : 0),
+                  helper && link_pace_ == 0 && layout.active <= Promises::kMostPicks
+                      ? layout.options.rates[0].link
+                      : 0),
       shares_(kMostPickedRows),
       follower_(layout.experts, layout.active),
       predictor_(layout.experts, layout.active) {
@@ -112,9 +115,7 @@ void Misses::begin_pass(Executor& executor, RowRange layers, int rows) {
   if (helper_) served_all_ = helper_->submit([this](cpu::Multiplier& multiplier) { serve(multiplier); });
 }
 
-bool Misses::predicts(int layer) const {
-  return helper_ && rows_ == 1 && layer + 1 < end_layer();
-}
+bool Misses::predicts(int layer) const { return helper_ && rows_ == 1 && layer + 1 < end_layer(); }
 
 Transfer Misses::prediction(int layer, const float* logits) const {
   if (!predicts(layer)) return {};
@@ -157,7 +158,8 @@ bool Misses::follow_device() {
   for (const int index : likeliest) {
     const auto& weights = job(layer + 1, index).weights;
     candidates.push_back(
-        {index, {weights[kGate], weights[kDown] + part_rows(layer + 1, kDown) * row_bytes(layer + 1, kDown)}});
+        {index,
+         {weights[kGate], weights[kDown] + part_rows(layer + 1, kDown) * row_bytes(layer + 1, kDown)}});
   }
   head_start_.send(layer + 1, ticket(layer + 1), candidates);
   return true;

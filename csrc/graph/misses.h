@@ -29,8 +29,8 @@ class Misses {
   static size_t host_bytes(const Network& network);
   // `helper` may be null.
   Misses(Device& device, const Network& network, const ExpertLayout& layout, std::vector<Layer> layers,
-         const Pick* picks, const ListedExpert* listed, const Memory& transit, Link& link,
-         CpuHelper* helper, Trace& trace);
+         const Pick* picks, const ListedExpert* listed, const Memory& transit, Link& link, CpuHelper* helper,
+         Trace& trace);
 
   // Between passes. `job` has no weights unless the expert is in RAM.
   void list(int expert, const ExpertJob& job) { in_ram_[expert] = job; }

@@ -423,7 +423,7 @@ void Mixture::run_experts() {
   for (int index = 0; index < experts_.experts; ++index) {
     if (routes_.counts()[index] > 0) chosen_.push_back(first_expert() + index);
   }
-  cache_.hold(chosen_);
+  cache_.hold(chosen_, sweeps());
   const Wave hits = deal_out();
   Choice* choices = reinterpret_cast<Choice*>(host_.as<float>() + at_.table);
   routes_.write(choices, reinterpret_cast<int*>(choices + rows_ * experts_.active));
@@ -431,6 +431,7 @@ void Mixture::run_experts() {
   cpu_done_ = start_cpu();
   usage_.observe(sets_[layer_], routes_.counts(), rows_);
   downs_ = run_waves(hits, cpu_done_);
+  read_next_layer();
   send_next_layer();
 }
 

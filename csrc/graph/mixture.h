@@ -99,6 +99,10 @@ class Mixture {
   void run_picked();
   void trade_experts();
   void note_routes();
+  bool sweeps() const;
+  // Those in a tier, the likeliest first, and how many of them the pass is all but sure to need.
+  std::pair<std::vector<int>, size_t> of_next_layer(ExpertTier tier) const;
+  void read_next_layer();
   void send_next_layer();
   void deal_early(std::vector<int>& in_ram);
   bool lands(int expert);

@@ -1,5 +1,5 @@
-// Experts that reach the device outside a layer's waves: over the link before their layer has chosen, or
-// straight from the drive.
+// Experts that move outside a layer's waves: before their layer has chosen, or straight from the drive to the
+// device.
 #include <algorithm>
 #include <utility>
 
@@ -13,19 +13,34 @@ constexpr int kChoicesForAll = 4;
 
 }  // namespace
 
-// They fill the transit area while the device attends.
-void Mixture::send_next_layer() {
-  if (!transit_ || splits() || layer_ + 1 >= own_layers_ ||
-      rows_ * experts_.active < kChoicesForAll * experts_.experts)
-    return;
+bool Mixture::sweeps() const { return rows_ * experts_.active >= kChoicesForAll * experts_.experts; }
+
+std::pair<std::vector<int>, size_t> Mixture::of_next_layer(ExpertTier tier) const {
   std::vector<int> likeliest;
+  if (!sweeps() || layer_ + 1 >= own_layers_) return {};
   for (int expert = first_expert(1); expert < first_expert(1) + experts_.experts; ++expert) {
-    if (cache_.tier(expert) == kInRam) likeliest.push_back(expert);
+    if (cache_.tier(expert) == tier) likeliest.push_back(expert);
   }
   std::ranges::stable_sort(likeliest, std::greater(), [&](int expert) { return usage_.chance(expert); });
   const auto unsure = std::ranges::partition_point(
       likeliest, [&](int expert) { return usage_.chance(expert) * float(rows_) >= kChoicesForAll; });
-  std::ranges::sort(likeliest.begin(), unsure, {}, [&](int expert) { return cache_.address_in_ram(expert); });
+  return {likeliest, unsure - likeliest.begin()};
+}
+
+// The drive goes on while the device attends. What would land in VRAM has no place to wait.
+void Mixture::read_next_layer() {
+  if (!reads_drive() || landing_) return;
+  const auto [likeliest, sure] = of_next_layer(kOnDrive);
+  for (const int expert : std::span(likeliest).first(sure)) {
+    if (!cache_.start_read(expert, false)) return;
+  }
+}
+
+// They fill the transit area while the device attends.
+void Mixture::send_next_layer() {
+  if (!transit_ || splits()) return;
+  auto [likeliest, sure] = of_next_layer(kInRam);
+  std::ranges::sort(std::span(likeliest).first(sure), {}, [&](int expert) { return cache_.address_in_ram(expert); });
   std::deque<Use> uses;
   for (const int expert : likeliest) uses.push_back({expert, {}});
   while (early_.size() < 2 && !uses.empty()) {

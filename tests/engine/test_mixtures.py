@@ -211,6 +211,18 @@ def test_a_chunk_reads_each_expert_once(qwen):
         assert runner.expert_counts.link_bytes == used * pool.slot_bytes
 
 
+def test_a_chunk_evicts_nothing_that_it_has_yet_to_use_and_reads_ahead(tmp_path):
+    """Only its first reads, 16 under way and two waves, can find no slot that it has done with."""
+    preset, path = Preset(Dimensions(8, 256, 32, 4, 2, 64, 4096, 32, 4)), tmp_path / "model.gguf"
+    write_random(blueprint_of("tiny", known_families()["qwen3moe"], preset), path, "Q8_0")
+    with load(path, "cpu", experts=caches(0, 128)) as runner:
+        for prompt in np.random.default_rng(1).integers(0, 4096, (5, 70)).tolist():
+            before = runner.expert_counts
+            feed(runner, prompt)
+            assert runner.expert_counts.since(before).uses_c <= 8 * 32 - 128 + 16 + 2
+        assert runner.expert_counts.predicted_uses > 0
+
+
 @pytest.mark.parametrize("backend", ["cpu", GPU])
 def test_experts_that_stay_in_use_rise_to_the_device(qwen, backend):
     with load(qwen, backend, experts=caches(12, 6), jitter_us=200) as runner:

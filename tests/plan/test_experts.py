@@ -101,6 +101,11 @@ def test_ram_keeps_the_experts_that_a_chunk_displaces_unless_it_is_short_anyway(
     assert dropped == pytest.approx(borrowed_by(short, 8192), rel=0.02)
 
 
+@pytest.mark.parametrize(("ram", "rows"), [(8, 16384), (32, 8192)])
+def test_a_chunk_is_longest_where_each_reads_the_drive(ram, rows):
+    assert plan_for(QWEN, host(), vram=8 * GIB, ram=ram * GIB, ctx=32768).limits.max_rows == rows
+
+
 def test_known_usage_raises_the_expected_hits():
     experts = plan_for(QWEN, host(), vram=8 * GIB, ram=6 * GIB).experts
     assert experts.hit_rates["A"] == pytest.approx(

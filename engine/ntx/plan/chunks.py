@@ -8,10 +8,13 @@ from ntx.plan.plan import Limits, Plan
 
 CHUNK_ROWS = (2048, 1024, 512, 256, 128, 64, 32)
 BORROWING_CHUNK_ROWS = (8192, 4096)  # only in VRAM that the weights lend
+DRIVE_CHUNK_ROWS = 16384  # and only where each chunk reads the drive
 LINK_TO_DRIVE = 8  # about how much faster a link is than a drive
 _OWN_ROWS = 256  # streams, trees and short turns take no loan
-_WORKSPACE_SHARE, _BORROWED_SHARE = 12, 4  # of a budget, at most
-_CHUNK_COST = 1.02  # what a longer chunk keeps for good may make a token stream so much more
+_WORKSPACE_SHARE = 12  # of a budget, at most
+# By whether the drive is read: the share that a chunk may borrow, and how much more a token may stream for
+# what the chunk keeps for good.
+_BORROWED_SHARE, _CHUNK_COST = {False: 4, True: 2}, {False: 1.02, True: 1.06}
 # About so many rows must meet a weight for a GPU to take as long over it as the link does.
 _ROWS_TO_HIDE_LINK = 2048
 
@@ -37,18 +40,20 @@ def borrowing(fitter: Fitter, plan: Plan, longest: int, fit: Callable[[Limits], 
     rows, own_rows = plan.limits.max_rows, max(_OWN_ROWS, plan.limits.max_logit_rows)
     if not fitter.host.gpu or fitter.network.pooling:
         return plan
+    reads = plan.pass_bytes["C"] > 0
 
     def attempt(max_rows: int) -> Plan | None:
         if max_rows <= own_rows:
             return None
         limits = replace(plan.limits, max_rows=max_rows, own_rows=own_rows)
-        modest = fitter.footprint(limits).borrowed <= fitter.budgets.vram // _BORROWED_SHARE
+        modest = fitter.footprint(limits).borrowed <= fitter.budgets.vram // _BORROWED_SHARE[reads]
         return fit(limits) if modest and _spares_ram(fitter, limits) else None
 
     same = min(attempt(rows) or plan, plan, key=_token_cost)
-    for chunk in dict.fromkeys(min(each, longest) for each in (*BORROWING_CHUNK_ROWS, *CHUNK_ROWS)):
+    chunks = (*[DRIVE_CHUNK_ROWS] * reads, *BORROWING_CHUNK_ROWS, *CHUNK_ROWS)
+    for chunk in dict.fromkeys(min(each, longest) for each in chunks):
         longer = attempt(chunk) if chunk > rows and _waits_for_weights(plan, chunk // 2) else None
-        if longer and _token_cost(longer) <= _CHUNK_COST * _token_cost(same):
+        if longer and _token_cost(longer) <= _CHUNK_COST[reads] * _token_cost(same):
             return longer
     return same
 

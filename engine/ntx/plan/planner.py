@@ -11,8 +11,8 @@ from ntx.blocks.weights import Use
 from ntx.errors import BudgetError, UsageError
 from ntx.plan.budgets import settle_budgets
 from ntx.plan.chunks import (
-    BORROWING_CHUNK_ROWS,
     CHUNK_ROWS,
+    DRIVE_CHUNK_ROWS,
     LINK_TO_DRIVE,
     borrowing,
     chunks_for_streaming,
@@ -44,7 +44,7 @@ class Workload:
 
     logit_rows: int = 1
     sequences: int | None = None  # the most at once. Only with a number do windows hold just their window
-    longest_chunk: int = BORROWING_CHUNK_ROWS[0]
+    longest_chunk: int = DRIVE_CHUNK_ROWS
     keep_whole: Groups = ()
     draft: Plan | None = None  # of a second model, which comes out of the same budgets
     may_stream: bool = True
