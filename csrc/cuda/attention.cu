@@ -60,8 +60,10 @@ class BlockAttention : Task<Size> {
   static_assert(!Split || kWarps * kQueries * sizeof(Part<Size>) <= 2 * kStepBytes);
 
  public:
-  // Keys, values, then rotated queries.
-  static constexpr int kSharedBytes = 2 * kStepBytes + (Split ? kQueries * kQueryPitch * 4 : 0);
+  // Keys, values, then queries if the block rotates them.
+  static constexpr size_t shared_bytes(bool rotates) {
+    return 2 * kStepBytes + (rotates ? kQueries * kQueryPitch * 4 : 0);
+  }
 
   __device__ __forceinline__ explicit BlockAttention(const AttentionArguments& arguments)
       : Base(arguments, kKeys, Split ? gridDim.z : 1) {}
@@ -71,28 +73,7 @@ class BlockAttention : Task<Size> {
               end_step = lesser(steps_, first_step + this->split_steps_);
     if (first_step >= steps_) return;
 
-    const auto fetch_first = [&] { fetch(false, first_step, end_step), fetch(true, first_step, end_step); };
-    const bool fused = Split && arguments_.plan.independent;
-    // Then earlier passes wrote all keys but the row's own.
-    const bool early = fused && arguments_.plan.staged_count == 0;
-    if (early) {
-      fetch_first();
-      const float* norm = warp_index() == 0 ? arguments_.attention.query_norm : arguments_.attention.key_norm;
-      if (norm && warp_index() < 2) prefetch(norm + lane_index() * Size / kWarp);
-    } else if (Split) {
-      warm(first_step);
-    }
-    await_inputs();
-    const bool has_own_key = fused && first_step + 1 == steps_;
-    if (fused && end_step == steps_ && warp_index() < 2)
-      store_in_cache<Size>(arguments_, tile_.first, last_, blockIdx.y, warp_index() == 0);
-    if (has_own_key) {
-      await_copies<0>();
-      __syncthreads();
-    }
-    if (has_own_key || !early) fetch_first();
-    load_queries(fused);
-
+    start(first_step, end_step, Split && arguments_.plan.independent, end_step == steps_, Split);
     for (int step = first_step; step < end_step; ++step) take_step(step, step + 1, end_step);
     NTX_UNROLL for (int half = 0; half < 2; ++half) totals_[half] = warp_sum<4>(totals_[half]);
     if constexpr (Split) {
@@ -105,9 +86,8 @@ class BlockAttention : Task<Size> {
   __device__ __forceinline__ void run_chains() {
     const ChainWalk walk(arguments_.chains, this->skipped_, steps_);
     int step = walk.start();
-    await_inputs();
-    fetch(false, step, steps_), fetch(true, step, steps_);
-    load_queries(false);
+    const bool side_by_side = arguments_.chains.parts;
+    start(step, steps_, arguments_.plan.independent, walk.takes(steps_ - 1), side_by_side);
     ChainJoin joins[2];
     do {
       for (bool goes_on = step < steps_; goes_on;) {
@@ -129,6 +109,31 @@ class BlockAttention : Task<Size> {
   }
 
  private:
+  // Fetches the first step and loads the queries. If `fused`, it rotates them too, and the block that
+  // `has_last_step` stores the row's own key and value.
+  __device__ __forceinline__ void start(int step, int end_step, bool fused, bool has_last_step, bool warms) {
+    const auto fetch_first = [&] { fetch(false, step, end_step), fetch(true, step, end_step); };
+    // Then earlier passes wrote all keys but the row's own.
+    const bool early = fused && arguments_.plan.staged_count == 0;
+    if (early) {
+      fetch_first();
+      const float* norm = warp_index() == 0 ? arguments_.attention.query_norm : arguments_.attention.key_norm;
+      if (norm && warp_index() < 2) prefetch(norm + lane_index() * Size / kWarp);
+    } else if (warms && step < end_step) {
+      warm(step);
+    }
+    await_inputs();
+    const bool has_own_key = fused && step + 1 == steps_;
+    if (fused && has_last_step && warp_index() < 2)
+      store_in_cache<Size>(arguments_, tile_.first, last_, blockIdx.y, warp_index() == 0);
+    if (has_own_key) {
+      await_copies<0>();
+      __syncthreads();
+    }
+    if (has_own_key || !early) fetch_first();
+    load_queries(fused);
+  }
+
   __device__ __forceinline__ void take_step(int step, int next, int end_step) {
     float scores[kWarpKeys / 8][4] = {};
     await_copies<1>();
@@ -412,22 +417,23 @@ void launch_sized(Stream& stream, int multiprocessors, AttentionArguments argume
   }
   if (arguments.attention.only_stores) return;
   dim3 grid(plan.tile_count, shape.kv_heads);
-  constexpr size_t kTiledBytes = BlockAttention<Size, false, Quantized>::kSharedBytes;
+  const size_t tiled_bytes = BlockAttention<Size, false, Quantized>::shared_bytes(plan.independent);
   if (arguments.attention.exact) {
     const int rows = arguments.pass.row_count;
     arguments.chains =
         Chains::of(arguments.attention, rows, plan.tile_count * shape.kv_heads, shape.kv_heads,
                    kBlocksPerMultiprocessor * multiprocessors, multiprocessors, arguments.scratch.parts);
     grid.z = arguments.chains.side_by_side();
-    stream.launch(chained_kernel<Size, Quantized>, {grid, kThreads, kTiledBytes}, arguments);
+    stream.launch(chained_kernel<Size, Quantized>, {grid, kThreads, tiled_bytes}, arguments);
     return launch_join_chains(stream, rows, arguments.attention, arguments.chains);
   }
   if (!plan.split)
-    return stream.launch(attention_kernel<Size, false, Quantized>, {grid, kThreads, kTiledBytes}, arguments);
+    return stream.launch(attention_kernel<Size, false, Quantized>, {grid, kThreads, tiled_bytes}, arguments);
   using Block = BlockAttention<Size, true, Quantized>;
   const int splits = grid.z =
       greater(1, lesser(kMaxSplits, kBlocksPerMultiprocessor * multiprocessors / int(grid.x * grid.y)));
-  stream.launch(attention_kernel<Size, true, Quantized>, {grid, kThreads, Block::kSharedBytes}, arguments);
+  stream.launch(attention_kernel<Size, true, Quantized>, {grid, kThreads, Block::shared_bytes(true)},
+                arguments);
   if (splits == 1) return;
   const int warps = ceil_div(splits, kPartsAtOnce);
   grid.z = plan.independent ? shape.heads_per_kv() : kQueries;
@@ -450,9 +456,9 @@ std::vector<RowRange> plan_attention(const KvShape& shape, const Pass& pass, int
                                      AttentionPlan& plan) {
   static_assert(kMaxHeadsPerKv == kQueries);
   std::vector<RowRange> tiles = pass.tiles(kQueries / shape.heads_per_kv());
-  plan.independent = !exact && pass.sequences.size() == pass.rows.size();
-  plan.split = plan.independent ||
-               (!exact && int(tiles.size()) * shape.kv_heads <= kBlocksPerMultiprocessor * multiprocessors);
+  plan.independent = pass.sequences.size() == pass.rows.size();
+  plan.split = !exact && (plan.independent ||
+                          int(tiles.size()) * shape.kv_heads <= kBlocksPerMultiprocessor * multiprocessors);
   if (!plan.split) tiles = pass.tiles(kWarps * kQueries / shape.heads_per_kv());
   plan.tile_count = int(tiles.size());
   return tiles;

@@ -32,19 +32,19 @@ class Rotator {
     return head;
   }
 
-  // Gives each element to put(index, value).
+  // Gives each element to put(index, value). Its sums are written out, so that every kernel rounds alike.
   template <class Put>
   __device__ __forceinline__ void rotate(Head head, Put put) const {
     auto& [x, y] = head;
     if (normalizes_) {
       float squares = 0;
-      NTX_UNROLL for (int i = 0; i < kEach; ++i) squares += x[i] * x[i] + y[i] * y[i];
+      NTX_UNROLL for (int i = 0; i < kEach; ++i) squares = fmaf(x[i], x[i], fmaf(y[i], y[i], squares));
       const float factor = inverse_rms(warp_sum(squares), Size, attention_.norm_epsilon);
       NTX_UNROLL for (int i = 0; i < kEach; ++i) x[i] *= factor * norm_.x[i], y[i] *= factor * norm_.y[i];
     }
     NTX_UNROLL for (int i = 0; i < kEach; ++i) {
-      put(first(i), x[i] * by_[i].cos - y[i] * by_[i].sin);
-      put(second(i), x[i] * by_[i].sin + y[i] * by_[i].cos);
+      put(first(i), fmaf(x[i], by_[i].cos, -y[i] * by_[i].sin));
+      put(second(i), fmaf(x[i], by_[i].sin, y[i] * by_[i].cos));
     }
   }
 

@@ -37,6 +37,9 @@ class ChainWalk {
       : first_(first), end_(end), count_(chains.count), in_turn_(!chains.parts) {}
 
   __device__ __forceinline__ int start() const { return from(blockIdx.z); }
+  __device__ __forceinline__ bool takes(int step) const {
+    return in_turn_ || step % count_ == int(blockIdx.z);
+  }
   __device__ __forceinline__ bool ends_chain(int step) const { return step + count_ >= end_; }
   __device__ __forceinline__ int after(int step) const {
     return !ends_chain(step) ? step + count_ : in_turn_ && step < end_ ? from(step % count_ + 1) : end_;

@@ -327,7 +327,8 @@ void CudaExecutor::join_attention(const Attention& attention, const Mailbox& mai
 }
 
 void CudaExecutor::find_best(const float* logits, int* best) {
-  launch_find_best(stream_, logits, logit_count_, demands_.vocab_size, vocabulary_, best);
+  launch_find_best(stream_, card_.multiprocessors, logits, logit_count_, demands_.vocab_size, vocabulary_,
+                   best, split_);
 }
 
 void CudaExecutor::move_slots(const KvShape& shape, int layers, std::span<const SlotMove> moves) {

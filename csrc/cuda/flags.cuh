@@ -11,9 +11,8 @@ __device__ __forceinline__ void copy_share(const Transfer& transfer, int thread,
     static_cast<uint4*>(transfer.to)[i] = static_cast<const uint4*>(transfer.from)[i];
 }
 
-// The whole block calls this.
+// The whole block calls this. Past the barrier, one thread's release covers the writes of all.
 __device__ __forceinline__ void raise_flag(Flag flag) {
-  __threadfence_system();
   __syncthreads();
   if (threadIdx.x == 0) store_for_host(flag.word, flag.ticket);
 }

@@ -49,9 +49,11 @@ __device__ __forceinline__ void write_bytes(uint8_t* step, int token, int first,
 // their sums could otherwise leave.
 template <class Arithmetic>
 __global__ void __launch_bounds__(kMostThreads) input_kernel(const Arguments arguments) {
-  begin_kernel();
+  let_next_kernel_start();
   const InputView& input = arguments.input;
   const int token = blockIdx.x;
+  if (input.norm && token == 0) prefetch_all(input.norm, input.width * sizeof(float));
+  await_inputs();
   float values[16], peak = 0, squares = 0;
   for (int first = 16 * threadIdx.x; first < input.width; first += 16 * blockDim.x) {
     squares += load_inputs(input, token, first, values);

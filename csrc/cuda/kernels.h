@@ -123,7 +123,8 @@ void launch_move_slots(Stream& stream, const KvShape& shape, int layers, std::sp
 void launch_exchange(Stream& stream, int multiprocessors, const Exchange& exchange);
 
 void launch_embed(Stream& stream, const PassView& pass, WeightType type, int width, float scale, float* out);
-void launch_find_best(Stream& stream, const float* logits, int rows, int stride, int count, int* best);
+void launch_find_best(Stream& stream, int multiprocessors, const float* logits, int rows, int stride,
+                      int count, int* best, const SplitScratch& scratch);
 void launch_shortlists(Stream& stream, std::span<Shortlist> lists, int vocab_size);
 void launch_delay(Stream& stream, std::chrono::microseconds duration);
 

@@ -7,14 +7,13 @@ namespace {
 
 constexpr int kThreads = 1024;
 
-// Calls visit(token, logit) for each of this thread's tokens.
-template <class Visit>
+// Calls visit(token, logit) for each of this thread's tokens, with so many loads in flight.
+template <int AtOnce, class Visit>
 __device__ __forceinline__ void scan(const float* logits, int count, Visit visit) {
-  constexpr int kAtOnce = 32;  // loads in flight
-  for (int first = threadIdx.x; first < count; first += kAtOnce * kThreads) {
-    float loaded[kAtOnce];
-    NTX_UNROLL for (int i = 0; i < kAtOnce; ++i) loaded[i] = logits[lesser(first + i * kThreads, count - 1)];
-    NTX_UNROLL for (int i = 0; i < kAtOnce; ++i) {
+  for (int first = threadIdx.x; first < count; first += AtOnce * kThreads) {
+    float loaded[AtOnce];
+    NTX_UNROLL for (int i = 0; i < AtOnce; ++i) loaded[i] = logits[lesser(first + i * kThreads, count - 1)];
+    NTX_UNROLL for (int i = 0; i < AtOnce; ++i) {
       if (first + i * kThreads < count) visit(first + i * kThreads, loaded[i]);
     }
   }
@@ -44,22 +43,37 @@ struct BestArguments {
   const float* logits;
   int stride, count;
   int* best;
+  SplitScratch scratch;
 };
 
+// Of equal logits the first wins, as on the CPU. kNotFinite wins over all.
+__device__ __forceinline__ Candidate block_best(Candidate own) {
+  const float peak = block_max(own.logit);
+  static_assert(kNotFinite < 0);
+  return {peak, over_block(own.logit == peak || own.token == kNotFinite ? own.token : INT32_MAX,
+                           [](int each) { return __reduce_min_sync(kAllLanes, each); })};
+}
+
+// The grid is (rows, parts of a row).
 __global__ void __launch_bounds__(kThreads) best_kernel(const BestArguments arguments) {
   begin_kernel();
-  float peak = -INFINITY, poison = 0;
-  int best = INT32_MAX;
-  scan(arguments.logits + size_t(blockIdx.x) * arguments.stride, arguments.count,
-       [&](int token, float logit) {
-         poison = fmaf(logit, 0, poison);
-         if (logit > peak) peak = logit, best = token;
-       });
-  // Of equal logits the first wins, as on the CPU.
-  best = over_block(peak == block_max(peak) ? best : INT32_MAX,
-                    [](int each) { return __reduce_min_sync(kAllLanes, each); });
-  const bool damaged = __syncthreads_or(poison != 0);
-  if (threadIdx.x == 0) arguments.best[blockIdx.x] = damaged ? kNotFinite : best;
+  const int size = ceil_div(arguments.count, int(gridDim.y)), first = blockIdx.y * size;
+  Candidate best{-INFINITY, INT32_MAX};
+  float poison = 0;
+  scan<4>(arguments.logits + size_t(blockIdx.x) * arguments.stride + first,
+          lesser(size, arguments.count - first), [&](int token, float logit) {
+            poison = fmaf(logit, 0, poison);
+            if (logit > best.logit) best = {logit, first + token};
+          });
+  best = block_best({best.logit, poison != 0 ? kNotFinite : best.token});
+  if (gridDim.y > 1) {
+    float2* parts = reinterpret_cast<float2*>(arguments.scratch.parts) + blockIdx.x * gridDim.y;
+    if (threadIdx.x == 0) parts[blockIdx.y] = {best.logit, __int_as_float(best.token)};
+    if (!arrive_last(arguments.scratch.counters + blockIdx.x, gridDim.y)) return;
+    const float2 part = __ldcg(parts + threadIdx.x % gridDim.y);
+    best = block_best({part.x, __float_as_int(part.y)});
+  }
+  if (threadIdx.x == 0) arguments.best[blockIdx.x] = best.token;
 }
 
 struct ShortlistArguments {
@@ -75,14 +89,14 @@ __global__ void __launch_bounds__(kThreads) shortlist_kernel(const ShortlistArgu
   const float* logits = list.logits;
   const float sharpness = 1.44269504f / list.temperature;
   float own_peak = -INFINITY;
-  scan(logits, arguments.vocab_size, [&](int, float logit) { own_peak = fmaxf(own_peak, logit); });
+  scan<32>(logits, arguments.vocab_size, [&](int, float logit) { own_peak = fmaxf(own_peak, logit); });
 
   int* count = reinterpret_cast<int*>(shared_memory()) + kWarp;
   Candidate* found = reinterpret_cast<Candidate*>(count + 2);
   if (threadIdx.x == 0) *count = 0;
   const float peak = block_max(own_peak), bar = -block_max(-warp_max<kThreads / 128>(own_peak));
   float rest = 0;
-  scan(logits, arguments.vocab_size, [&](int token, float logit) {
+  scan<32>(logits, arguments.vocab_size, [&](int token, float logit) {
     if (logit < bar) {
       rest += power_of_two((logit - peak) * sharpness);
     } else if (const int place = atomicAdd(count, 1); place < Shortlist::kRoom) {
@@ -97,8 +111,11 @@ __global__ void __launch_bounds__(kThreads) shortlist_kernel(const ShortlistArgu
 
 }  // namespace
 
-void launch_find_best(Stream& stream, const float* logits, int rows, int stride, int count, int* best) {
-  stream.launch(best_kernel, {dim3(rows), kThreads, kWarp * sizeof(float)}, {logits, stride, count, best});
+void launch_find_best(Stream& stream, int multiprocessors, const float* logits, int rows, int stride,
+                      int count, int* best, const SplitScratch& scratch) {
+  const int parts = greater(1, lesser(multiprocessors / rows, ceil_div(count, 4 * kThreads)));
+  stream.launch(best_kernel, {dim3(rows, parts), kThreads, kWarp * sizeof(float)},
+                {logits, stride, count, best, scratch});
 }
 
 void launch_shortlists(Stream& stream, std::span<Shortlist> lists, int vocab_size) {

@@ -173,18 +173,24 @@ def test_gpu_refuses_a_shape_that_it_cannot_run(model):
 
 
 @pytest.mark.parametrize("backend", KERNEL_SETS)
-def test_best_token_is_the_largest_logit(model, backend):
-    random = model("Q8_0", Shape(width=64, ffn=64, layers=1, vocab=1500))
+@pytest.mark.parametrize("vocab", [1500, 5001])
+def test_best_token_is_the_largest_logit(model, vocab, backend):
+    """On a GPU, blocks share the larger vocabulary."""
+    random = model("Q8_0", Shape(width=64, ffn=64, layers=1, vocab=vocab))
+    halves = set()
     with load(random.path, backend) as runner:
-        for seed in range(3):
+        for seed in range(6):
             tokens = random.tokens(2, seed)
-            assert feed(runner, tokens) == np.argmax(next(logits_from(runner, tokens, 1)))
+            best = feed(runner, tokens)
+            assert best == np.argmax(next(logits_from(runner, tokens, 1)))
+            halves.add(2 * best // vocab)
+    assert halves == {0, 1}
 
 
 @pytest.mark.parametrize("backend", KERNEL_SETS)
 @pytest.mark.parametrize("tensor", ["blk.0.attn_k.weight", "blk.0.ffn_gate.weight", "output.weight"])
 def test_weights_that_give_nan_are_an_error(tmp_path, tensor, backend):
-    random = RandomModel(tmp_path / "spoilt.gguf", "Q8_0", Shape(width=64, ffn=64, layers=1), spoil=tensor)
+    random = RandomModel(tmp_path / "spoilt.gguf", "Q8_0", Shape(width=64, ffn=64, layers=1, vocab=5001), spoil=tensor)
     with load(random.path, backend) as runner:
         for count in (1, 9, 17):
             with pytest.raises(EngineError, match="NaN"):
