@@ -127,14 +127,20 @@ struct AttentionTask {
   }
 };
 
+// A thread's own memory: panel_bytes(input.width), aligned to 64.
+struct Scratch {
+  uint8_t* bytes;
+  bool is_prepared;  // its last use was for the same input and type of weights
+};
+
 struct Kernels {
   const char* name;
   void (*gate)(const float* gate, const float* up, int count, bool clamped, float* out);
   void (*narrow)(const float* values, int count, uint16_t* halves);
   // Fills in one row's quants, scales and sums from its values.
   void (*quantize)(const Activations& input, int row);
-  // `scratch` holds panel_bytes(input.width), aligned to 64. `next`, if set, is what the thread reads next.
-  void (*multiply)(const Product& product, RowRange weight_rows, const Activations& input, uint8_t* scratch,
+  // `next`, if set, is what the thread reads next.
+  void (*multiply)(const Product& product, RowRange weight_rows, const Activations& input, Scratch scratch,
                    const uint8_t* next);
   void (*attend)(const AttentionTask& task);
   void (*update)(const DeltaUpdate& update);

@@ -126,7 +126,7 @@ void Multiplier::warm(std::span<const Product> products, int width, const std::f
   });
 }
 
-void Multiplier::work_through(int owner, int thread) {
+void Multiplier::work_through(int owner, int thread, const Step*& last) {
   const bool backwards = owner != thread;
   std::span<const uint8_t> next;
   for (int index; (index = shares_[owner].take(backwards)) != Share::kNone;) {
@@ -135,8 +135,11 @@ void Multiplier::work_through(int owner, int thread) {
     if (weights.empty()) continue;
     if (weights.data() != next.data()) fetch(weights.first(lesser(kPrefetchDistance, weights.size())));
     next = weights_of(backwards ? index - 1 : index + 1, owner, activations_.width);
+    const bool alike = last && last->product->type == step.product->type &&
+                       last->inputs.first == step.inputs.first && last->inputs.count == step.inputs.count;
     kernels_.multiply(*step.product, rows_of(step, owner), activations_.part(step.inputs),
-                      memory_.data() + thread * panel_bytes_, next.data());
+                      {memory_.data() + thread * panel_bytes_, alike}, next.data());
+    last = &step;
   }
 }
 
@@ -144,10 +147,12 @@ void Multiplier::multiply(std::span<const Product> products, const RowRange* inp
   cut_steps(products, inputs, activations_.rows, activations_.width);
   for (Share& share : shares_) share.reset(int(steps_.size()));
   pool_.for_each(pool_.size(), [&](int, int thread) {
-    work_through(thread, thread);
+    const Step* last = nullptr;
+    work_through(thread, thread, last);
     // Asked for together, the others' shares cost one wait and not one each.
     for (const Share& share : shares_) __builtin_prefetch(&share);
-    for (int other = 1; other < pool_.size(); ++other) work_through((thread + other) % pool_.size(), thread);
+    for (int other = 1; other < pool_.size(); ++other)
+      work_through((thread + other) % pool_.size(), thread, last);
   });
 }
 

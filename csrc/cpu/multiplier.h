@@ -47,7 +47,7 @@ class Multiplier {
   void cut_steps(std::span<const Product> products, const RowRange* inputs, int input_rows, int width);
   RowRange rows_of(const Step& step, int owner) const;
   std::span<const uint8_t> weights_of(int step, int owner, int width) const;
-  void work_through(int owner, int thread);
+  void work_through(int owner, int thread, const Step*& last);
 
   ThreadPool& pool_;
   const Kernels& kernels_;

@@ -21,10 +21,10 @@ void narrow(const float* values, int count, uint16_t* halves) {
   for (int i = 0; i < count; ++i) halves[i] = float_to_half(values[i]);
 }
 
-void multiply(const Product& product, RowRange weight_rows, const Activations& input, uint8_t* scratch,
+void multiply(const Product& product, RowRange weight_rows, const Activations& input, Scratch scratch,
               const uint8_t*) {
   const size_t row_bytes = block_shape(product.type).bytes_for(input.width);
-  float* weights = reinterpret_cast<float*>(scratch);
+  float* weights = reinterpret_cast<float*>(scratch.bytes);
   for (int row = weight_rows.first; row < weight_rows.first + weight_rows.count; ++row) {
     dequantize_row(product.type, product.weights + row * row_bytes, input.width, weights);
     for (int token = 0; token < input.rows; ++token) {

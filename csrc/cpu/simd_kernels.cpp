@@ -6,7 +6,7 @@
 namespace ntx::cpu {
 namespace {
 
-void multiply(const Product& product, RowRange weight_rows, const Activations& input, uint8_t* scratch,
+void multiply(const Product& product, RowRange weight_rows, const Activations& input, Scratch scratch,
               const uint8_t* next) {
   with_format(product.type, [&]<class F>(F) {
     if constexpr (F::kQuantized) {

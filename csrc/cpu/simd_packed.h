@@ -207,12 +207,12 @@ struct PackedSpan<F> {
 // `input`, with a copy of its quants in `scratch` that is in the order of F's steps. With kExact, the
 // copy is followed by what kZero adds to each lane's dot product, which magnitudes leave out.
 template <class F>
-Activations in_packed_order(Activations input, uint8_t* scratch) {
+Activations in_packed_order(Activations input, Scratch scratch) {
   constexpr Shorts kOrder = generate_shorts([](int lane) {
     const int step = lane / 2 % kSteps, byte = lane % 2 * 2;
     return PackedSpan<F>::weight(step, byte) | PackedSpan<F>::weight(step, byte + 1) << 8;
   });
-  for (size_t at = 0; at < size_t(input.rows) * input.stride; at += kHalfSpan) {
+  for (size_t at = 0; !scratch.is_prepared && at < size_t(input.rows) * input.stride; at += kHalfSpan) {
     Ints lanes[4];
     NTX_UNROLL for (int i = 0; i < 4; ++i) {
       const int8_t* from = input.quants + at + 16 * i;
@@ -222,7 +222,7 @@ Activations in_packed_order(Activations input, uint8_t* scratch) {
                           _mm256_unpackhi_epi32(lanes[0], lanes[1])};
     const Ints back[] = {_mm256_unpacklo_epi32(lanes[2], lanes[3]),
                          _mm256_unpackhi_epi32(lanes[2], lanes[3])};
-    Ints* steps = reinterpret_cast<Ints*>(scratch + at);
+    Ints* steps = reinterpret_cast<Ints*>(scratch.bytes + at);
     NTX_UNROLL for (int i = 0; i < 2; ++i) {
       steps[2 * i] = _mm256_unpacklo_epi64(front[i], back[i]);
       steps[2 * i + 1] = _mm256_unpackhi_epi64(front[i], back[i]);
@@ -231,10 +231,10 @@ Activations in_packed_order(Activations input, uint8_t* scratch) {
       DotSum<F::kBits, kSteps> zeros;
       NTX_UNROLL for (int step = 0; step < kSteps; ++step)
           zeros.add(step, _mm256_set1_epi8(F::kZero), steps[step]);
-      reinterpret_cast<Ints*>(scratch + size_t(input.rows) * input.stride)[at / kHalfSpan] = zeros.wide;
+      reinterpret_cast<Ints*>(scratch.bytes + size_t(input.rows) * input.stride)[at / kHalfSpan] = zeros.wide;
     }
   }
-  input.quants = reinterpret_cast<int8_t*>(scratch);
+  input.quants = reinterpret_cast<int8_t*>(scratch.bytes);
   return input;
 }
 

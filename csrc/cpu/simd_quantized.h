@@ -6,6 +6,7 @@
 #include "cpu/simd_codebook.h"
 #include "cpu/simd_folding.h"
 #include "cpu/simd_packed.h"
+#include "cpu/simd_q4_k.h"
 #include "cpu/simd_span.h"
 #include "quant/formats.h"
 
@@ -113,7 +114,7 @@ void dot_row(const uint8_t* row, const uint8_t* soon, const Activations& input, 
 // Inlined, its copies would compete for registers, and spill in their loops.
 template <class F, int Tokens = kFewTokens>
 [[gnu::noinline]] void multiply_by_row(const Product& product, RowRange weight_rows, const Activations& input,
-                                       uint8_t* scratch, const uint8_t* next) {
+                                       Scratch scratch, const uint8_t* next) {
   if constexpr (Tokens > 1) {
     if (input.rows < Tokens)
       return multiply_by_row<F, Tokens - 1>(product, weight_rows, input, scratch, next);
@@ -129,7 +130,14 @@ template <class F, int Tokens = kFewTokens>
       for (int token = 0; token < Tokens; ++token) store_output(product, token, row, dots[token]);
     }
   };
-#ifndef __AVX512VNNI__
+#ifdef __AVX512VNNI__
+  if constexpr (std::is_same_v<F, format::Q4_K>) {
+    LaneSpan* spans = reinterpret_cast<LaneSpan*>(scratch.bytes);
+    if (!scratch.is_prepared) write_lane_spans(input, spans);
+    each_row(
+        [&](auto row, auto soon, auto& dots) { dot_lane_row(row, soon, spans, input.stride / kSpan, dots); });
+  } else
+#else
   if constexpr (HasPackedSpan<F>) {
     const Activations reordered = in_packed_order<F>(input, scratch);
     CodesIfAny<F> codes(product.weights + weight_rows.first * row_bytes, end);
@@ -266,14 +274,14 @@ void sweep_panel(const PanelSpan<Parts>* panel, const Product& product, RowRange
 
 template <class F>
 void multiply_quantized(const Product& product, RowRange weight_rows, const Activations& input,
-                        uint8_t* scratch, const uint8_t* next) {
+                        Scratch scratch, const uint8_t* next) {
   const size_t row_bytes = size_t(input.width) / F::kWeights * F::kBytes;
   const int end = weight_rows.first + weight_rows.count;
   if (input.rows <= kFewTokens) return multiply_by_row<F>(product, weight_rows, input, scratch, next);
   constexpr int kParts = Span<F>::kParts;
   // Formats whose dot products are done alike share one copy of the code.
   constexpr int kBits = kRegisters == 32 ? 8 : greater(F::kBits, 4);
-  auto* panel = reinterpret_cast<PanelSpan<kParts>*>(scratch);
+  auto* panel = reinterpret_cast<PanelSpan<kParts>*>(scratch.bytes);
   for (int row = weight_rows.first; row < end; row += kPanelLanes) {
     const RowRange rows{row, lesser(kPanelLanes, end - row)};
     fill_panel<F>(product.weights + row * row_bytes, rows.count, input.width, panel);

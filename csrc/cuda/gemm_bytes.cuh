@@ -35,23 +35,19 @@ struct Bytes {
   }
 
   // As for Halves.
-  __device__ __forceinline__ static unsigned own_unit(unsigned unit, unsigned token) {
-    return unit < kDepth / 16 ? Halves::own_unit(unit, token) : unit * kOctet + token;
-  }
   struct Fragment {
     uint4 pairs[2];
     float2 scales[2][2];  // [pair][column]
     uint32_t sums;
 
-    template <int Held>
     __device__ __forceinline__ void load(const uint8_t* step, RowRange tokens) {
       const unsigned own = column_token(tokens, lane_index() / kQuad) * kQuad + lane_index() % kQuad;
-      const float2* listed = reinterpret_cast<const float2*>(step + kScalesAt / kOctet * Held);
       NTX_UNROLL for (int i = 0; i < 4; ++i) {
-        scales[i / 2][i % 2] = listed[2 * column_token(tokens, lane_index() % kQuad * 2 + i % 2) + i / 2];
-        if (i < 2) pairs[i] = reinterpret_cast<const uint4*>(step)[i * kQuad * Held + own];
+        const unsigned token = column_token(tokens, lane_index() % kQuad * 2 + i % 2);
+        scales[i / 2][i % 2] = reinterpret_cast<const float2*>(step + kScalesAt)[2 * token + i / 2];
+        if (i < 2) pairs[i] = reinterpret_cast<const uint4*>(step)[i * kWarp + own];
       }
-      sums = reinterpret_cast<const uint32_t*>(step + kSumsAt / kOctet * Held)[own];
+      sums = reinterpret_cast<const uint32_t*>(step + kSumsAt)[own];
     }
   };
 

@@ -148,20 +148,14 @@ struct Halves {
     return (unit / kWarp * kWarp + unit % 4) * 16 + token;
   }
 
-  // Where a token has each 16 bytes of its own in an octet's step.
-  __device__ __forceinline__ static unsigned own_unit(unsigned unit, unsigned token) {
-    return unit / 4 * kWarp + token * 4 + unit % 4;
-  }
-
-  // A lane's part of a step, for some of the `Held` tokens whose units lie as in an octet.
+  // A lane's part of an octet's step, for some of its tokens.
   struct Fragment {
     uint4 quarters[4];
 
-    template <int Held>
     __device__ __forceinline__ void load(const uint8_t* step, RowRange tokens) {
       const unsigned own = column_token(tokens, lane_index() / 4) * 4 + lane_index() % 4;
       NTX_UNROLL for (int i = 0; i < 4; ++i) quarters[i] =
-          reinterpret_cast<const uint4*>(step)[i * 4 * Held + own];
+          reinterpret_cast<const uint4*>(step)[i * kWarp + own];
     }
   };
 

@@ -1,10 +1,7 @@
 // The bits of the GEMM kernels, for at most eight rows of input.
 //
 // So few rows leave the time to memory. Each warp takes one split of 16 weight rows through a pipeline of its
-// own. A block has all the splits of its rows.
-//
-// A load of activations waits for the copies of weights that were asked for before it. So a lone token's
-// come through the pipeline too. Those of several would not fit, and go straight into the operands.
+// own, and reads the activations straight into its operands. A block has all the splits of its rows.
 #include "cuda/expert_kernels.h"
 #include "cuda/format_sets.h"
 #include "cuda/gemm_bytes.cuh"
@@ -19,9 +16,7 @@ constexpr int kMostSplits = 8, kFewestWarps = 4;  // in a block
 constexpr int kBusyWarps = 16;                    // in a multiprocessor
 
 template <class F>
-constexpr int kWeightBytes = kTileRows * Staging<F>::kPitch;
-template <class F>
-constexpr int kBufferBytes = kWeightBytes<F> + Staging<F>::kSteps * Halves::kOctetBytes / kOctet;
+constexpr int kBufferBytes = kTileRows * Staging<F>::kPitch;
 template <class F>
 constexpr int kBuffers = lesser(4, 2 * kBufferBytes<format::F16> / kBufferBytes<F>);
 
@@ -93,8 +88,6 @@ template <class Arithmetic, class F>
 __device__ __forceinline__ void multiply_split(const Common& common, const Task& task, int first_row,
                                                int split, float (&sums)[4]) {
   constexpr int kSteps = Staging<F>::kSteps, kAhead = kBuffers<F> * kSteps;
-  constexpr int kTokenUnits = Arithmetic::kOctetBytes / kOctet / 16;
-  static_assert(kSteps * kTokenUnits <= kWarp);
   const BlockLayout& layout = common.layout;
   const int steps = ceil_div(common.width, kDepth), row_bytes = common.width / F::kWeights * F::kBytes;
   const int first_step = split * layout.split_steps,
@@ -107,57 +100,39 @@ __device__ __forceinline__ void multiply_split(const Common& common, const Task&
   const auto choose_buffer = [&](int buffer) {
     rows.warp_stage = warp_index() * layout.warp_bytes + buffer * kBufferBytes<F>;
   };
-  const RowRange tokens{task.tokens.first % kOctet, task.tokens.count};
-  const bool alone = tokens.count == 1;
-  const auto octet_step = [&](int step) {
-    return common.input.fragments +
-           size_t(fragment_index(task.tokens.first / kOctet, step, steps)) * Arithmetic::kOctetBytes;
-  };
-  const auto staged_token = [&] { return shared_memory() + rows.warp_stage + kWeightBytes<F>; };
-  const auto fetch_weights = [&](int step) {
+  const auto fetch = [&](int step) {
     if (step < end_step) rows.template fetch<F>(step, lane_index());
-  };
-  const auto fetch_token = [&](int step) {
-    const unsigned lane = lane_index();
-    if (!alone || step >= end_step || lane >= kSteps * kTokenUnits) return;
-    const unsigned unit = Arithmetic::own_unit(lane % kTokenUnits, tokens.first);
-    copy_async(staged_token() + 16 * lane, octet_step(step + lane / kTokenUnits) + 16 * unit, true);
-  };
-  const auto fill_buffers = [&](auto fetch) {
-    NTX_UNROLL for (int buffer = 0; buffer < kBuffers<F>; ++buffer) {
-      choose_buffer(buffer);
-      fetch(first_step + buffer * kSteps);
-      commit_copies();
-    }
+    commit_copies();
   };
   start_table_copy<F>(layout.table_offset);
-  fill_buffers(fetch_weights);
+  NTX_UNROLL for (int buffer = 0; buffer < kBuffers<F>; ++buffer) {
+    choose_buffer(buffer);
+    fetch(first_step + buffer * kSteps);
+  }
   await_inputs();
-  if (alone) fill_buffers(fetch_token);
   if constexpr (F::kCoded) {
     await_copies<kBuffers<F> - 1>();
     __syncthreads();
   }
 
+  const RowRange tokens{task.tokens.first % kOctet, task.tokens.count};
   for (int step = first_step, buffer = 0; step < end_step;
        step += kSteps, buffer = (buffer + 1) % kBuffers<F>) {
     typename Arithmetic::Fragment fragments[kSteps];
-    if (!alone) {
-      NTX_UNROLL for (int i = 0; i < kSteps; ++i) fragments[i].template load<kOctet>(octet_step(step + i),
-                                                                                     tokens);
+    NTX_UNROLL for (int i = 0; i < kSteps; ++i) {
+      const size_t index = fragment_index(task.tokens.first / kOctet, step + i, steps);
+      fragments[i].load(common.input.fragments + index * Arithmetic::kOctetBytes, tokens);
     }
     choose_buffer(buffer);
     await_copies<kBuffers<F> - 1>();
     __syncwarp();
     Arithmetic operands[kSteps];
     NTX_UNROLL for (int i = 0; i < kSteps; ++i) {
-      if (alone) fragments[i].template load<1>(staged_token() + 16 * kTokenUnits * i, {0, 1});
       rows.template unpack<F>(step / kSteps * kSteps + i, lane_index(), shared_table(layout.table_offset),
                               operands[i]);
     }
     __syncwarp();
-    fetch_weights(step + kAhead), fetch_token(step + kAhead);
-    commit_copies();
+    fetch(step + kAhead);
     NTX_UNROLL for (int i = 0; i < kSteps; ++i) operands[i].multiply(fragments[i], sums);
   }
 }
