@@ -190,7 +190,9 @@ def test_best_token_is_the_largest_logit(model, vocab, backend):
 @pytest.mark.parametrize("backend", KERNEL_SETS)
 @pytest.mark.parametrize("tensor", ["blk.0.attn_k.weight", "blk.0.ffn_gate.weight", "output.weight"])
 def test_weights_that_give_nan_are_an_error(tmp_path, tensor, backend):
-    random = RandomModel(tmp_path / "spoilt.gguf", "Q8_0", Shape(width=64, ffn=64, layers=1, vocab=5001), spoil=tensor)
+    random = RandomModel(
+        tmp_path / "spoilt.gguf", "Q8_0", Shape(width=64, ffn=64, layers=1, vocab=5001), spoil=tensor
+    )
     with load(random.path, backend) as runner:
         for count in (1, 9, 17):
             with pytest.raises(EngineError, match="NaN"):

@@ -68,6 +68,7 @@ def test_calibration_and_the_price_of_skipping_match_transformers(smol_dir, smol
     result = ntx(
         "eval", path, *TEXT, "--sweep", f"1, {threshold}", "--plot", tmp_path / "sweep.png", "--json"
     )
+    assert "unmeasured" not in result.stderr
     nothing, three = json.loads(result.stdout)["sweep"]
     assert (nothing["skipped_layers"], nothing["top1"]) == ([], 1) and nothing["kl"] < 1e-5
     assert (tmp_path / "sweep.png").read_bytes().startswith(b"\x89PNG")

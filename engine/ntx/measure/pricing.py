@@ -67,7 +67,7 @@ def _trials(
     yield done
     for options in choices:
         divergence = Divergence(reference)
-        with load_runner(gguf, options, logit_rows=LOGIT_ROWS) as runner:
+        with load_runner(gguf, options, logit_rows=LOGIT_ROWS, shows_price=False) as runner:
             result = measure_perplexity(runner, windows, print_progress(windows), divergence.add)
             done = trial(runner, result, divergence.kl, divergence.top1)
         yield done

@@ -6,6 +6,7 @@ import operator
 import sys
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from datetime import timedelta
 from typing import NamedTuple, Self
 
@@ -241,12 +242,19 @@ class Runner:
 
 
 def load_runner(
-    gguf: GgufFile, options: RuntimeOptions, *, logit_rows: int = 1, report: bool = True
+    gguf: GgufFile,
+    options: RuntimeOptions,
+    *,
+    logit_rows: int = 1,
+    report: bool = True,
+    shows_price: bool = True,
 ) -> Runner:
     """What the process holds at this moment counts against the RAM budget, so call it last."""
     setup = prepare(gguf, options, logit_rows=logit_rows)
     setup.plan.network.require_logits()
     sharing = choose_sharing(setup)
     if report:
-        print(*setup.summary(sharing), sep="\n", file=sys.stderr)
+        print(
+            *(setup if shows_price else replace(setup, price="")).summary(sharing), sep="\n", file=sys.stderr
+        )
     return Runner(setup, sharing, report=report, keeps_usage=True)
