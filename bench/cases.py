@@ -81,7 +81,7 @@ def _agent(case: Case, name: str) -> Case:
 def _of_a_mixture(paged: Case, half_of_the_rest: int) -> Iterator[Case]:
     """`paged` has 8 GiB of VRAM, and even routing."""
     for case in (paged, replace(paged, name=f"{paged.name}-skew", skew=REAL_SKEW)):
-        resident = replace(case, name=f"{case.name}-resident", vram=None)
+        resident = replace(case, name=f"{case.name}-resident", vram=None, own_ram=None)
         disk = replace(case, name=f"{case.name}-disk", ram=half_of_the_rest, decode_tokens=16)
         deep = replace(_deep(case, f"{case.name}-deep"), phases=("decode",))
         for each in (case, deep, replace(_long_prompt(case), phases=("prefill",))):

@@ -80,6 +80,10 @@ struct Bytes {
     }
   }
   __device__ __forceinline__ void clear(int i) { scales[i][0] = scales[i][1] = 0, offsets[i] = 0; }
+  __device__ __forceinline__ void repeat_first_row() {
+    NTX_UNROLL for (int i = 0; i < 8; ++i) quants[1][i / 2][i % 2] = quants[0][i / 2][i % 2];
+    scales[1][0] = scales[0][0], scales[1][1] = scales[0][1], offsets[1] = offsets[0];
+  }
 
   template <int Octets>
   __device__ __forceinline__ void multiply(const uint8_t* fragments, Sums<Octets>& sums) const {

@@ -42,10 +42,11 @@ __device__ __forceinline__ void unpack_halves(const uint8_t* row, unsigned index
                                               uint32_t (&pairs)[16]) {
   if constexpr (F::kQuantized) {
     const Group group = unpack_group<F>(row, index / 2, index % 2, table);
-    // A byte under the exponent 0x64 is the half 1024 + byte.
+    // A byte under the exponent 0x64 is the half 1024 + byte. As the second operand, the exponents would
+    // take the place of the selector, which would then be moved into a register each time.
     constexpr uint32_t kExponents = 0x64646464u, kBase = (0x6400u + F::kZero) * 0x10001u;
     NTX_UNROLL for (int i = 0; i < 16; ++i) {
-      const uint32_t raised = pick_bytes(group.quants.at[i / 2], kExponents, i % 2 ? 0x4342 : 0x4140);
+      const uint32_t raised = pick_bytes(kExponents, group.quants.at[i / 2], i % 2 ? 0x0706 : 0x0504);
       pairs[i] =
           fused_halves(subtract_halves(raised, kBase), pack_halves(group.scale[i / 8], group.scale[i / 8]),
                        pack_halves(group.offset[i / 8], group.offset[i / 8]));
@@ -168,6 +169,9 @@ struct Halves {
     unpack_halves<F>(row, first + own, table, pairs[i]);
   }
   __device__ __forceinline__ void clear(int i) { NTX_UNROLL for (int j = 0; j < 16; ++j) pairs[i][j] = 0; }
+  __device__ __forceinline__ void repeat_first_row() {
+    NTX_UNROLL for (int j = 0; j < 16; ++j) pairs[1][j] = pairs[0][j];
+  }
 
   template <int Octets>
   __device__ __forceinline__ void multiply(const uint8_t* fragments, Sums<Octets>& sums) const {

@@ -196,9 +196,10 @@ __global__ void __launch_bounds__(kTakeThreads) take_kernel(const __grid_constan
   const Deal deal = *misses.deal;
   if (!own.in_ram) return await_inputs();
   // With nothing to wait for, the CPU counts as early.
-  if (threadIdx.x == 0 && deal.share < MissCut::kWhole) {
-    const bool late = await_flag({misses.served, deal.ticket}, arguments.patience);
-    if (late && place == deal.first_miss) *misses.late = 1;
+  const Flag served{misses.served, deal.ticket};
+  if (threadIdx.x == 0 && deal.share < MissCut::kWhole && load_from_host(served.word) != served.ticket) {
+    await_inputs();  // each look at the flag holds up the loads of gate and up on this multiprocessor
+    if (await_flag(served, arguments.patience) && place == deal.first_miss) *misses.late = 1;
   }
   __syncthreads();
   int ends[kExpertParts], end = 0;

@@ -1,7 +1,7 @@
 // The bits of the GEMM kernels, for at most eight rows of input.
 //
-// So few rows leave the time to memory. Each warp takes one split of 16 weight rows through a pipeline of its
-// own, and reads the activations straight into its operands. A block has all the splits of its rows.
+// So few rows leave the time to memory. Each warp takes one split of a few weight rows through a pipeline of
+// its own, and reads the activations straight into its operands. A block has all the splits of its rows.
 #include "cuda/expert_kernels.h"
 #include "cuda/format_sets.h"
 #include "cuda/gemm_bytes.cuh"
@@ -11,34 +11,33 @@ namespace {
 
 using namespace gemm;
 
-constexpr int kTileRows = 16;
 constexpr int kMostSplits = 8, kFewestWarps = 4;  // in a block
 constexpr int kBusyWarps = 16;                    // in a multiprocessor
 
 template <class F>
-constexpr int kBufferBytes = kTileRows * Staging<F>::kPitch;
-template <class F>
-constexpr int kBuffers = lesser(4, 2 * kBufferBytes<format::F16> / kBufferBytes<F>);
+constexpr int kBuffers = lesser(4, 2 * Staging<format::F16>::kPitch / Staging<F>::kPitch);
 
 // Shared memory: the warps' buffers, the splits' sums, then a codebook.
 struct BlockLayout {
-  int split_steps, splits, tiles, warp_bytes = 0, sums_offset, table_offset;
+  int tile_rows, split_steps, splits, tiles, warp_bytes = 0, sums_offset, table_offset;
   size_t shared_bytes;
 
-  BlockLayout(int width, int split_steps, std::span<const Product> products)
-      : split_steps(split_steps),
+  BlockLayout(int tile_rows, int width, int split_steps, std::span<const Product> products)
+      : tile_rows(tile_rows),
+        split_steps(split_steps),
         splits(ceil_div(ceil_div(width, kDepth), split_steps)),
         tiles(ceil_div(kFewestWarps, splits)) {
     for (const Product& product : products) {
-      with_format(product.type,
-                  [&]<class F>(F) { warp_bytes = greater(warp_bytes, kBuffers<F> * kBufferBytes<F>); });
+      with_format(product.type, [&]<class F>(F) {
+        warp_bytes = greater(warp_bytes, kBuffers<F> * tile_rows * Staging<F>::kPitch);
+      });
     }
     sums_offset = splits * tiles * warp_bytes;
     table_offset = sums_offset + threads() * int(sizeof(float4));
     shared_bytes = table_offset + shared_table_bytes(products);
   }
   int threads() const { return splits * tiles * kWarp; }
-  int blocks(int rows) const { return ceil_div(rows, tiles * kTileRows); }
+  int blocks(int rows) const { return ceil_div(rows, tiles * tile_rows); }
 };
 
 // What a block multiplies. Its tokens lie in one octet of the input.
@@ -55,6 +54,8 @@ struct Common {
 };
 
 struct DenseArguments : Common {
+  static constexpr int kTileRows = 16;
+
   ProductList list;
   int tokens;
 
@@ -68,6 +69,8 @@ struct DenseArguments : Common {
 // The grid is (blocks of rows, parts, picks). As in gemv.cu, gate and up hold back later kernels until the
 // picks are there, so down can start on its weights early.
 struct PickedArguments : Common {
+  static constexpr int kTileRows = 8;  // its sums have no splits, so this is the way to more warps
+
   ExpertProducts products;
   PickedExperts picked;
   int first_place;
@@ -84,24 +87,25 @@ struct PickedArguments : Common {
   }
 };
 
-template <class Arithmetic, class F>
-__device__ __forceinline__ void multiply_split(const Common& common, const Task& task, int first_row,
+template <class Arithmetic, class F, class Arguments>
+__device__ __forceinline__ void multiply_split(const Arguments& common, const Task& task, int first_row,
                                                int split, float (&sums)[4]) {
-  constexpr int kSteps = Staging<F>::kSteps, kAhead = kBuffers<F> * kSteps;
+  constexpr int kSteps = Staging<F>::kSteps, kAhead = kBuffers<F> * kSteps, kTileRows = Arguments::kTileRows;
+  const unsigned lane = lane_index();
   const BlockLayout& layout = common.layout;
   const int steps = ceil_div(common.width, kDepth), row_bytes = common.width / F::kWeights * F::kBytes;
   const int first_step = split * layout.split_steps,
             end_step = lesser(steps, first_step + layout.split_steps);
   const int skipped = task.block * layout.tiles * kTileRows;
-  WeightRows<2> rows{task.product.weights + size_t(skipped) * row_bytes, {}, common.width, 0};
-  NTX_UNROLL for (int i = 0; i < 2; ++i) {
+  WeightRows<kTileRows / 8> rows{task.product.weights + size_t(skipped) * row_bytes, {}, common.width, 0};
+  NTX_UNROLL for (int i = 0; i < kTileRows / 8; ++i) {
     rows.offsets[i] = (lesser(first_row + 8 * i, task.product.rows - 1) - skipped) * row_bytes;
   }
   const auto choose_buffer = [&](int buffer) {
-    rows.warp_stage = warp_index() * layout.warp_bytes + buffer * kBufferBytes<F>;
+    rows.warp_stage = warp_index() * layout.warp_bytes + buffer * kTileRows * Staging<F>::kPitch;
   };
   const auto fetch = [&](int step) {
-    if (step < end_step) rows.template fetch<F>(step, lane_index());
+    if (step < end_step) rows.template fetch<F>(step, lane);
     commit_copies();
   };
   start_table_copy<F>(layout.table_offset);
@@ -126,14 +130,14 @@ __device__ __forceinline__ void multiply_split(const Common& common, const Task&
     choose_buffer(buffer);
     await_copies<kBuffers<F> - 1>();
     __syncwarp();
-    Arithmetic operands[kSteps];
     NTX_UNROLL for (int i = 0; i < kSteps; ++i) {
-      rows.template unpack<F>(step / kSteps * kSteps + i, lane_index(), shared_table(layout.table_offset),
-                              operands[i]);
+      Arithmetic operand;
+      rows.template unpack<F>(step / kSteps * kSteps + i, lane, shared_table(layout.table_offset), operand);
+      if (Arguments::kTileRows == 8) operand.repeat_first_row();
+      operand.multiply(fragments[i], sums);
     }
     __syncwarp();
     fetch(step + kAhead);
-    NTX_UNROLL for (int i = 0; i < kSteps; ++i) operands[i].multiply(fragments[i], sums);
   }
 }
 
@@ -143,7 +147,8 @@ __global__ void __launch_bounds__(kMostSplits* kWarp, kBusyWarps / kMostSplits)
   const Task task = arguments.task();
   const BlockLayout& layout = arguments.layout;
   const int split = warp_index() % layout.splits;
-  const int row = (task.block * layout.tiles + warp_index() / layout.splits) * kTileRows + lane_index() / 4;
+  const int row =
+      (task.block * layout.tiles + warp_index() / layout.splits) * Arguments::kTileRows + lane_index() / 4;
   float sums[4] = {};
   with_format<Set>(task.product.type, [&]<class F>(F) {
     if constexpr (Arithmetic::template kTakes<F>)
@@ -160,7 +165,7 @@ __global__ void __launch_bounds__(kMostSplits* kWarp, kBusyWarps / kMostSplits)
     }
   }
   const Product& product = task.product;
-  NTX_UNROLL for (int i = 0; i < 4; ++i) {
+  NTX_UNROLL for (int i = 0; i < Arguments::kTileRows / 4; ++i) {
     const int own_row = row + i / 2 * 8, token = lane_index() % 4 * 2 + i % 2;
     if (own_row >= product.rows || token >= task.tokens.count) continue;
     const float scale = arguments.input.scales[task.tokens.first + token] * product.scale;
@@ -186,14 +191,15 @@ void launch(Stream& stream, FormatSet set, dim3 grid, const Arguments& arguments
 }  // namespace
 
 int narrow_split_steps(const Card& card, int outputs, int width) {
-  const int splits = kBusyWarps * card.multiprocessors / ceil_div(outputs, kTileRows);
+  const int splits = kBusyWarps * card.multiprocessors / ceil_div(outputs, DenseArguments::kTileRows);
   return round_up(ceil_div(ceil_div(width, kDepth), greater(1, lesser(splits, kMostSplits))), 2);
 }
 
 void launch_narrow_gemm(Stream& stream, const Card& card, const InputView& input, const GemmInput& prepared,
                         int total_outputs, std::span<const Product> products) {
   launch_by_set(products, [&](FormatSet set, std::span<const Product> chosen) {
-    const BlockLayout layout(input.width, narrow_split_steps(card, total_outputs, input.width), chosen);
+    const BlockLayout layout(DenseArguments::kTileRows, input.width,
+                             narrow_split_steps(card, total_outputs, input.width), chosen);
     const ProductList list =
         list_products(chosen, [&](const Product& each) { return layout.blocks(each.rows); });
     launch(stream, set, dim3(list.blocks()),
@@ -208,7 +214,8 @@ void launch_picked_gemm(Stream& stream, const GroupedInput& input, const ExpertP
       launch_picked_gemm(stream, input, products.only(i), picked, places);
     return;
   }
-  const BlockLayout layout(input.width, round_up(ceil_div(input.width, kDepth), 2), products.formats());
+  const BlockLayout layout(PickedArguments::kTileRows, input.width,
+                           round_up(ceil_div(input.width, kDepth), 2), products.formats());
   launch(stream, set_of(products.types[0]), dim3(layout.blocks(products.outputs), products.parts, places),
          PickedArguments{{input.prepared, input.width, layout}, products, picked, input.first_place});
 }

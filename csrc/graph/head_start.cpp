@@ -1,6 +1,5 @@
 #include "graph/head_start.h"
 
-#include <cmath>
 #include <utility>
 
 #include "core/thread_pool.h"
@@ -10,6 +9,7 @@ namespace {
 
 constexpr int kNoLayer = -2;
 constexpr double kNewestWeight = 0.25;
+constexpr double kOverrunSeconds = 10e-6;  // by which a copy may outlast the idle time, and still pay
 
 bool lists(uint32_t (&words)[Promises::kMost], int index) {
   return std::ranges::any_of(words, [&](uint32_t& word) {
@@ -54,7 +54,7 @@ void HeadStart::note_post(int layer, size_t pulled_bytes) {
 }
 
 void HeadStart::send(int layer, uint32_t ticket, std::span<const Candidate> likeliest) {
-  const long affordable = std::lround(idle_seconds_[layer] * link_rate_ / double(stride_));
+  const long affordable = long((idle_seconds_[layer] + kOverrunSeconds) * link_rate_ / double(stride_));
   likeliest = likeliest.first(lesser<size_t>(likeliest.size(), std::clamp<long>(affordable, 0, most_)));
   if (likeliest.empty()) return;
   Words& own = words(layer);
