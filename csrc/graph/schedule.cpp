@@ -4,6 +4,11 @@
 #include <map>
 
 namespace ntx {
+namespace {
+
+constexpr double kSliver = 0.1;  // of a layer's share
+
+}  // namespace
 
 size_t weight_bytes(std::span<const Product> products, int width) {
   size_t bytes = 0;
@@ -18,16 +23,17 @@ Schedule::Schedule(const ModelLayout& layout, const Weights& weights, const Acti
     : layout_(layout), weights_(weights), activations_(activations), cpu_rows_(layout.matrices.size()) {
   const std::span operations(layout.network.operations);
   int first = 0;
+  double owed = 0;
   for (const int end : layout.network.layer_starts) {
-    share_out(operations.subspan(first, end - first), cpu_share);
+    owed = share_out(operations.subspan(first, end - first), cpu_share, owed);
     first = end;
   }
-  share_out(operations.subspan(first, layout.network.draft_start - first), cpu_share);
+  share_out(operations.subspan(first, layout.network.draft_start - first), cpu_share, owed);
 }
 
 // Each projection that the CPU has a part in costs a hand-over, so its share is packed into as few as will
-// hold it, in the order of their ranks.
-void Schedule::share_out(std::span<const Operation> operations, float cpu_share) {
+// hold it, in the order of their ranks. A sliver would not repay one, so it is owed to the next layer.
+double Schedule::share_out(std::span<const Operation> operations, float cpu_share, double owed) {
   std::map<int, std::vector<int>> groups;
   for (const Operation& operation : operations) {
     const Project* project = std::get_if<Project>(&operation);
@@ -39,14 +45,16 @@ void Schedule::share_out(std::span<const Operation> operations, float cpu_share)
     for (const int index : group) bytes += layout_.matrices[index].range(0, pinned_rows(index)).bytes;
     return bytes;
   };
-  double wanted = 0;
+  double wanted = owed;
   for (const auto& [rank, group] : groups) wanted += cpu_share * pinned_bytes(group);
+  const double sliver = kSliver * wanted;
   for (const auto& [rank, group] : groups) {
     const double available = pinned_bytes(group), taken = lesser(wanted, available);
-    if (taken <= 0) continue;
+    if (taken <= 0 || (taken < available && taken < sliver)) continue;
     for (const int index : group) cpu_rows_[index] = int(std::lround(pinned_rows(index) * taken / available));
     wanted -= taken;
   }
+  return wanted;
 }
 
 int Schedule::pinned_rows(int matrix) const {

@@ -30,7 +30,7 @@ class Schedule {
   const std::vector<Piece>& round() const { return round_; }
 
  private:
-  void share_out(std::span<const Operation> operations, float cpu_share);
+  double share_out(std::span<const Operation> operations, float cpu_share, double owed);
   Product product(const Target& target, RowRange rows, const uint8_t* weights) const;
   int pinned_rows(int matrix) const;
   void add_pinned(Projection& projection, const Target& target, RowRange rows, const uint8_t* pinned,

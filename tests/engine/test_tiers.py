@@ -84,6 +84,17 @@ def test_share_may_change_from_pass_to_pass(model, backend):
             assert worst_error(prefill_then_decode(runner, tokens, 1), model.logits(tokens)) < INT8_TOLERANCE
 
 
+def test_a_sliver_of_a_matrix_takes_no_hand_over_and_is_made_up_for(tmp_path):
+    """Gate and up are 40% of a layer."""
+    shape = Shape(layers=12, width=64, ffn=128, heads=1, kv_heads=1, head_size=64, vocab=50)
+    model = RandomModel(tmp_path / "model.gguf", "F16", shape)
+    with load(model.path, "cpu", tiers=PLACEMENTS["ram"], cpu_share=41) as runner:
+        events = runner.trace(lambda: feed(runner, [1]))
+    jobs = [event.size for event in events if event.track == "CPU share"]
+    assert 12 + 1 < len(jobs) < 12 + 5
+    assert sum(jobs) == pytest.approx(0.41 * (12 * 81920 + 6400), rel=0.005)
+
+
 def truncate(path):
     os.truncate(path, path.stat().st_size // 2)
 

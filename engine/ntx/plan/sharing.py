@@ -12,7 +12,8 @@ SHARED_ROW_COUNTS = (1, 2, 4, 8, 16)
 _SMALLEST_SHARE = 0.05  # less does not repay the hand-overs
 _STEPS = 64
 _ROWS_LIKE_KEYS = 4
-_IDLE_SECONDS = 200e-6  # in each layer the CPU waits for the GPU, while the link fetches ahead
+# In each layer the CPU waits for the GPU, while the link fetches ahead. Its own caches make up for half.
+_IDLE_SECONDS = 100e-6
 
 
 @dataclass(frozen=True)
