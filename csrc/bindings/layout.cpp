@@ -71,7 +71,7 @@ void bind_layout(py::module_& module) {
       .NTX_FIELD(ModelLayout, stream)
       .NTX_FIELD(ModelLayout, experts)
       .NTX_FIELD(ModelLayout, loans)
-      .NTX_FIELD(ModelLayout, drops_lent_experts)
+      .NTX_FIELD(ModelLayout, drops_chunk_loans)
       .def("add_vector", [](ModelLayout& layout,
                             const py::array_t<float, py::array::c_style | py::array::forcecast>& values) {
         layout.vectors.emplace_back(values.data(), values.data() + values.size());

@@ -319,9 +319,9 @@ class Checker {
       require(can_stream(), "a GPU needs a ring to stream into");
       lent[loan.matrix] = true;
     }
-    require(!layout_.drops_lent_experts ||
+    require(!layout_.drops_chunk_loans || layout_.stream.read_slots > 0 ||
                 std::ranges::count(layout_.loans[kLongPass], kAbsent, &Loan::pool) == 0,
-            "a matrix that is lent stays in RAM");
+            "a matrix that is left to the drive needs a ring to be read into");
   }
 
   void check_routed(const RoutedLayer& layer) const {

@@ -19,7 +19,7 @@ struct ModelLayout {
   StreamOptions stream;
   ExpertOptions experts;
   std::array<std::vector<Loan>, kBorrowers> loans;  // in the order in which they are made
-  bool drops_lent_experts = false;                  // a long pass leaves them to the drive
+  bool drops_chunk_loans = false;                   // what a long pass displaces is left to the drive
 
   // Null for kAbsent.
   const float* host_vector(int index) const { return index == kAbsent ? nullptr : vectors.at(index).data(); }

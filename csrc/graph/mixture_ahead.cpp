@@ -40,7 +40,8 @@ void Mixture::read_next_layer() {
 void Mixture::send_next_layer() {
   if (!transit_ || splits()) return;
   auto [likeliest, sure] = of_next_layer(kInRam);
-  std::ranges::sort(std::span(likeliest).first(sure), {}, [&](int expert) { return cache_.address_in_ram(expert); });
+  std::ranges::sort(std::span(likeliest).first(sure), {},
+                    [&](int expert) { return cache_.address_in_ram(expert); });
   std::deque<Use> uses;
   for (const int expert : likeliest) uses.push_back({expert, {}});
   while (early_.size() < 2 && !uses.empty()) {

@@ -52,7 +52,7 @@ Model::Model(std::shared_ptr<Device> device, std::shared_ptr<Source> source, Mod
       loans_{Loans(*device_, *loader_, layout_.loan_sizes(kContext), Loans::Terms::kTrade,
                    sizes_.state.host_bytes()),
              Loans(*device_, *loader_, layout_.loan_sizes(kLongPass),
-                   layout_.drops_lent_experts ? Loans::Terms::kDrop : Loans::Terms::kMirror, sizes_.own.end)},
+                   layout_.drops_chunk_loans ? Loans::Terms::kDrop : Loans::Terms::kMirror, sizes_.own.end)},
       weights_(*device_, layout_, loans_, *loader_),
       embedder_(*device_, *source_, layout_, weights_),
       state_(*device_, loans_[kContext], sizes_.state),
@@ -107,9 +107,23 @@ int Model::loans_for(const Pass& pass) {
   return slack_passes_ = 0, most_needed_;
 }
 
+void Model::read_dropped_matrices(int first_loan) {
+  const Loans& loans = loans_[kLongPass];
+  std::vector<Streamer::Delivery> deliveries;
+  for (int loan = first_loan; loan < loans.lent(); ++loan) {
+    const int index = layout_.loans[kLongPass][loan].matrix;
+    if (index == kAbsent) continue;
+    const MatrixLayout& matrix = layout_.matrices[index];
+    deliveries.push_back({matrix.range(0, matrix.rows_a), loans.on_device(loans.boundary(loan))});
+  }
+  if (!deliveries.empty()) streamer_->deliver(deliveries, executor_->queue());
+}
+
 void Model::lend(Borrower borrower, int loans) {
   if (loans == loans_[borrower].lent()) return;
   if (streamer_) streamer_->stop();
+  // First, so that after a failed read they are still lent.
+  if (!loans_[borrower].keeps_weights()) read_dropped_matrices(loans);
   if (mixture_) mixture_->lend(borrower, loans);
   trace_.time("link", "loan", 0, &executor_->queue(), [&] {
     borrower == kContext ? state_.pages().lend(*executor_, loans) : loans_[borrower].lend(*executor_, loans);

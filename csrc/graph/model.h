@@ -91,6 +91,7 @@ class Model {
   void copy_now(StatePlace place, uint8_t* to, const uint8_t* from, size_t bytes);
   int loans_for(const Pass& pass);
   void lend(Borrower borrower, int loans);
+  void read_dropped_matrices(int first_loan);
   // For a pass of so many rows, once the context has so many loans.
   void select_program(float cpu_share, int context_loans, int rows);
   // The pass's pages must have been noted.

@@ -58,7 +58,8 @@ double Schedule::share_out(std::span<const Operation> operations, float cpu_shar
 }
 
 int Schedule::pinned_rows(int matrix) const {
-  return layout_.matrices[matrix].rows_b + (weights_.is_lent(matrix) ? layout_.matrices[matrix].rows_a : 0);
+  return layout_.matrices[matrix].rows_b +
+         (weights_.is_lent(matrix) && weights_.tier_a(matrix) ? layout_.matrices[matrix].rows_a : 0);
 }
 
 Product Schedule::product(const Target& target, RowRange rows, const uint8_t* weights) const {
@@ -126,7 +127,9 @@ Projection Schedule::add(const Project& project) {
     projection.input.total_outputs += matrix.rows;
     const RowRange a{0, matrix.rows_a}, b{a.count, matrix.rows_b}, c{a.count + b.count, matrix.rows_c()};
     const int for_cpu = cpu_rows_[target.matrix];
-    if (weights_.is_lent(target.matrix)) {
+    if (!weights_.tier_a(target.matrix)) {
+      stream(projection, target, a, nullptr);
+    } else if (weights_.is_lent(target.matrix)) {
       add_pinned(projection, target, a, weights_.tier_a(target.matrix), greater(0, for_cpu - b.count));
     } else if (a.count > 0) {
       projection.resident.push_back(product(target, a, weights_.tier_a(target.matrix)));

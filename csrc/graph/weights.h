@@ -12,7 +12,7 @@ class Weights {
   // The matrices are there once the loader has run.
   Weights(Device& device, const ModelLayout& layout, const LoansByBorrower& loans, Loader& loader);
 
-  // In pinned RAM while it is lent.
+  // In pinned RAM while it is lent, or null if it is then left to the drive.
   uint8_t* tier_a(int matrix) const;
   bool is_lent(int matrix) const {
     return places_[matrix].loans && places_[matrix].loan < places_[matrix].loans->lent();

@@ -19,7 +19,7 @@ class Loans {
   enum class Terms {
     kTrade,   // the rest of the RAM is the borrower's, so a loan makes the two trade places
     kMirror,  // it has a copy of the weights, so only their return takes time
-    kDrop,    // there is no RAM
+    kDrop,    // there is no RAM, and whoever has the weights reads them again
   };
 
   // `sizes` are of the weights that each loan moves. The borrower has `own_bytes` for good: in RAM for a
@@ -37,7 +37,9 @@ class Loans {
   uint8_t* own() const { return device_memory_->data(); }
   uint8_t* on_device(size_t offset) const { return own() + own_on_device_ + offset; }
   uint8_t* in_ram(size_t offset) const { return host_memory_.data() + offset; }
-  uint8_t* weights(int loan) const { return loan < lent_ ? in_ram(starts_[loan]) : on_device(starts_[loan]); }
+  uint8_t* weights(int loan) const {
+    return loan >= lent_ ? on_device(starts_[loan]) : keeps_weights() ? in_ram(starts_[loan]) : nullptr;
+  }
 
   // Makes a mirror's copy, once the weights are loaded. Whoever changes them later has to renew it.
   void finish_loading(Queue& queue);

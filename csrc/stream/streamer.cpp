@@ -133,6 +133,25 @@ void Streamer::release(Queue& queue) {
   next_piece_ = (next_piece_ + 1) % round_.size();
 }
 
+void Streamer::deliver(std::span<const Delivery> deliveries, Queue& queue) {
+  std::vector<Piece> pieces;
+  std::vector<uint8_t*> places;
+  for (const auto& [range, to] : deliveries) {
+    for (size_t at = 0; at < range.bytes; at += options_.piece_bytes()) {
+      pieces.push_back({{range.file, range.offset + at, lesser(options_.piece_bytes(), range.bytes - at)}});
+      places.push_back(to + at);
+    }
+  }
+  start(pieces);
+  for (size_t i = 0; i < pieces.size(); ++i) {
+    queue.copy(places[i], acquire(queue), pieces[i].range.bytes);
+    release(queue);
+  }
+  queue.synchronize();
+  stop();
+  source_.check_unchanged();
+}
+
 Error StreamOptions::stalled(const Source& source) const {
   return Error("No weights arrived from the '" + source.name() + "' source for " +
                std::to_string(timeout.count()) + " ms. Check the drive and the kernel log.");

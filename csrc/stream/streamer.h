@@ -52,6 +52,13 @@ class Streamer {
   const uint8_t* acquire(Queue& queue);
   void release(Queue& queue);
 
+  // Instead of a round: reads the ranges to their places on the device, and stops.
+  struct Delivery {
+    FileRange range;
+    uint8_t* to;
+  };
+  void deliver(std::span<const Delivery> deliveries, Queue& queue);
+
  private:
   bool copied(const Piece& piece) const;
   void read_ahead(const std::vector<Piece>& pieces, const char* track);

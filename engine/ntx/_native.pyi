@@ -94,7 +94,7 @@ class ModelLayout:
     stream: StreamOptions
     experts: ExpertOptions
     loans: tuple[Sequence[Loan], Sequence[Loan]]  # to the context, and to a long pass
-    drops_lent_experts: bool
+    drops_chunk_loans: bool
     def add_vector(self, values: NDArray[np.float32]) -> int: ...
 
 def footprint(

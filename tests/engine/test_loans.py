@@ -1,5 +1,7 @@
 """Weights make room for a growing context or a long pass and come back. The CPU shares keys in RAM."""
 
+import os
+import shutil
 from dataclasses import replace
 
 import numpy as np
@@ -8,6 +10,7 @@ import pytest
 from ntx.blocks.reader import Dimensions
 from ntx.blocks.weights import EVERY_PASS
 from ntx.convert.synth import blueprint_of, write_random
+from ntx.errors import EngineError
 from ntx.families.description import known_families
 from ntx.families.family import Preset
 from ntx.gguf.file import GgufFile
@@ -162,6 +165,49 @@ def test_a_long_pass_borrows_beside_the_context_and_changes_no_bit(model, backen
         np.testing.assert_array_equal(in_passes_of(runner, tokens, LENGTHS), expected)
 
 
+BESIDE_A_DRIVE = {"ctx": CONTEXT, "rows": 40, "own_rows": 8, "tiers": (6, 1, 1)}
+
+
+@pytest.mark.parametrize("backend", DEVICES)
+def test_matrices_that_a_long_pass_leaves_to_the_drive_come_back(model, backend):
+    tokens = model.tokens(sum(LENGTHS))
+    with load(model.path, backend, ctx=CONTEXT, rows=40) as plain:
+        expected = in_passes_of(plain, tokens, LENGTHS)
+    with load(model.path, backend, jitter_us=200, **BESIDE_A_DRIVE) as runner:
+        assert runner.plan.drops_chunk_loans
+        np.testing.assert_array_equal(in_passes_of(runner, tokens, LENGTHS), expected)
+
+
+@pytest.mark.parametrize("rows", [1, 40])
+def test_a_pass_beside_a_drive_takes_the_bytes_that_its_plan_says(model, rows):
+    with load(model.path, "cpu", cpu_share=100, **BESIDE_A_DRIVE) as runner:
+        runner.sharing = Sharing({1: 1.0})
+        feed(runner, model.tokens(40))
+        events = runner.trace(lambda: feed(runner, model.tokens(rows)))
+        tiers = during_pass(runner.plan, rows).pass_bytes
+    assert (tiers["C"] > runner.pass_bytes["C"]) == (rows == 40)
+    assert tiers["B"] == runner.pass_bytes["B"]
+    assert sum(event.size for event in events if event.track == "CPU share") == tiers["B"] * (rows == 1)
+
+
+@pytest.mark.parametrize("backend", ["cpu", GPU])
+@pytest.mark.parametrize(
+    "damage", [lambda whole: whole[:4096], lambda whole: bytes(len(whole))], ids=["cut", "zeros"]
+)
+def test_matrices_that_could_not_come_back_are_read_again(model, tmp_path, backend, damage):
+    path = shutil.copy2(model.path, tmp_path / "copy.gguf")
+    content, status = path.read_bytes(), path.stat()
+    with load(path, backend, **BESIDE_A_DRIVE) as runner:
+        expected = in_passes_of(runner, [1], [1])
+        feed(runner, model.tokens(40))
+        path.write_bytes(damage(content))
+        with pytest.raises(EngineError):
+            feed(runner, [1])
+        path.write_bytes(content)
+        os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
+        np.testing.assert_array_equal(in_passes_of(runner, [1], [1]), expected)
+
+
 @pytest.mark.parametrize("backend", DEVICES[1:])
 def test_the_room_for_staging_a_long_context_is_borrowed_too(model, backend):
     with load(model.path, backend, own_rows=8, **LENDING) as runner:
@@ -218,7 +264,7 @@ def test_experts_that_a_long_pass_displaces_come_back(tiny_model, backend, in_ra
     with load(path, backend, rows=24, experts=caches(36, 0)) as plain:
         expected = in_passes_of(plain, tokens, lengths)
     with load(path, backend, rows=24, own_rows=4, experts=caches(30, in_ram), jitter_us=200) as runner:
-        assert runner.plan.drops_lent_experts == (in_ram == 2)
+        assert runner.plan.drops_chunk_loans == (in_ram == 2)
         np.testing.assert_array_equal(in_passes_of(runner, tokens, lengths), expected)
         assert (runner.expert_counts.drive_bytes > 0) == (in_ram == 2)
 

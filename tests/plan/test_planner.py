@@ -101,7 +101,8 @@ def test_a_plan_is_never_over_budget(spec, free_vram, free_ram, hugepages, vram,
     assert full.tier_bytes["C"] == plan.tier_bytes["C"]
     assert not {loan.matrix for loan in plan.chunk_loans} & {loan.matrix for loan in loans_of(plan)}
     reading = during_pass(full, plan.limits.max_rows)
-    assert reading.tier_bytes["C"] == plan.tier_bytes["C"]
+    displaced = full.tier_bytes["A"] - reading.tier_bytes["A"]
+    assert reading.tier_bytes["C"] == plan.tier_bytes["C"] + displaced * bool(plan.pass_bytes["C"])
     moved = reading.pass_bytes
     assert plan.rings.read_slots or not moved["C"]
     assert plan.rings.copy_slots or not (profile.gpu and moved["B"] + moved["C"])
@@ -120,7 +121,7 @@ def test_without_a_budget_the_desktop_keeps_its_headroom():
 
 
 def test_every_stretch_of_layers_has_its_share_of_each_tier():
-    plan = plan_for(BIG, host(), vram=24 * GIB, ram=12 * GIB)
+    plan = plan_for(BIG, host(), vram=23 * GIB, ram=12 * GIB)
     assert plan.limits.max_rows >= 1024
     for tier, name in enumerate("ABC"):
         by_layer = [
@@ -146,15 +147,22 @@ def test_a_long_context_spills_to_ram_and_leaves_the_weights_in_vram():
     assert plan_for(BIG, host(), vram=8 * GIB, ram=12 * GIB, ctx=32768).limits.spilled_tokens > 0
 
 
-def test_weights_have_a_chunks_vram_between_prompts_if_ram_can_take_them_meanwhile():
-    roomy = plan_for(BIG, host(), vram=24 * GIB)
-    lent = borrowed_by(roomy, 2048)
-    tight = plan_for(BIG, host(), vram=24 * GIB, ram=12 * GIB)
-    assert roomy.limits.max_rows == tight.limits.max_rows == 2048
-    assert not tight.chunk_loans and not borrowed_by(roomy, 256)
-    assert lent == roomy.ram_overhead["weights that a prompt displaces"] >= (2048 - 256) * 28672 * 11
-    assert tight.vram_overhead["workspace"] - roomy.vram_overhead["workspace"] == pytest.approx(lent, rel=0.2)
-    assert during_pass(roomy, 2048).pass_bytes["B"] == pytest.approx(roomy.pass_bytes["B"] + lent, abs=MIB)
+def test_weights_have_a_chunks_vram_between_prompts_and_wait_in_ram():
+    plan = plan_for(BIG, host(), vram=24 * GIB)
+    lent = borrowed_by(plan, 2048)
+    assert plan.limits.max_rows == 2048 and not borrowed_by(plan, 256)
+    assert lent == plan.ram_overhead["weights that a prompt displaces"] >= (2048 - 256) * 28672 * 11
+    assert plan.vram_overhead["workspace"] < lent / 4
+    assert during_pass(plan, 2048).pass_bytes["B"] == pytest.approx(plan.pass_bytes["B"] + lent, abs=MIB)
+
+
+def test_beside_a_drive_they_wait_there_and_take_no_ram():
+    plan = plan_for(BIG, host(), vram=24 * GIB, ram=12 * GIB)
+    reading, lent = during_pass(plan, 2048), borrowed_by(plan, 2048)
+    assert "weights that a prompt displaces" not in plan.ram_overhead
+    assert plan.limits.max_rows >= 2048 and plan.vram_overhead["workspace"] < lent / 4
+    assert reading.pass_bytes["B"] == plan.pass_bytes["B"]
+    assert reading.pass_bytes["C"] == pytest.approx(plan.pass_bytes["C"] + lent, abs=128 * MIB)
 
 
 def test_keys_in_use_take_the_room_of_weights():

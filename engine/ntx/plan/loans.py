@@ -36,8 +36,8 @@ def with_chunk_loans(plan: Plan, borrowed: int, kept: Collection[TensorInfo] = (
     lending, lent = replace(plan, chunk_loans=loans), _total(loans)
     if lent < borrowed:
         return None
-    if lending.drops_lent_experts:
-        return None if any(loan.matrix for loan in loans) else lending
+    if lending.drops_chunk_loans:
+        return None if plan.experts and any(loan.matrix for loan in loans) else lending
     return replace(lending, ram_overhead={**plan.ram_overhead, "weights that a prompt displaces": lent})
 
 
@@ -70,7 +70,7 @@ def borrowed_by(plan: Plan, rows: int) -> int:
 def during_pass(plan: Plan, rows: int) -> Plan:
     """Where the weights lie during a pass of so many rows."""
     loans = _first(plan.chunk_loans, borrowed_by(plan, rows))
-    return _after(plan, loans, dropping=plan.drops_lent_experts)
+    return _after(plan, loans, dropping=plan.drops_chunk_loans)
 
 
 def _total(loans: Iterable[Loan]) -> int:
@@ -95,7 +95,7 @@ def _after(plan: Plan, loans: Collection[Loan], *, dropping: bool = False) -> Pl
     for loan in loans:
         if loan.matrix:
             a, b, c = placement[loan.matrix]
-            placement[loan.matrix] = Split(0, a + b, c)
+            placement[loan.matrix] = Split(0, b, a + c) if dropping else Split(0, a + b, c)
         else:
             pool = pools[loan.pool]
             pools[loan.pool] = pool._replace(

@@ -100,9 +100,10 @@ class Plan:
         return self.ram_overhead.get("spilled KV cache", 0) if self.limits.spilled_tokens else 0
 
     @property
-    def drops_lent_experts(self) -> bool:
-        """Where experts are read from the drive anyway, RAM keeps no place for those that are lent."""
-        return bool(self.experts and self.experts.tier_bytes["C"] and self.chunk_loans)
+    def drops_chunk_loans(self) -> bool:
+        """Where the drive is read anyway, RAM keeps no place for the weights that a long pass displaces."""
+        on_drive = self.experts.tier_bytes["C"] if self.experts else self.fixed_bytes["C"]
+        return bool(on_drive and self.chunk_loans)
 
     @property
     def resident_tokens(self) -> int:

@@ -73,7 +73,7 @@ def model_layout(gguf: GgufFile, plan: Plan, sharing: Sharing | None = None) -> 
         )
 
     layout.loans = ([*map(loan, loans_of(plan))], [*map(loan, plan.chunk_loans)])
-    layout.drops_lent_experts = plan.drops_lent_experts
+    layout.drops_chunk_loans = plan.drops_chunk_loans
     return layout
 
 
