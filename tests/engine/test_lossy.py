@@ -91,7 +91,9 @@ def test_calibration_and_the_price_of_skipping_match_transformers(smol_dir, smol
 def test_speed_is_compared_only_where_something_is_left_out(smol_gguf):
     path = smol_gguf("q8_0")
     threshold = sorted(json.loads(ntx("calibrate", path, *TEXT, "--json").stdout)["similarities"])[-2]
-    nothing, one = ntx("eval", path, *TEXT, "--sweep", f"1,{threshold}").stdout.splitlines()
+    result = ntx("eval", path, *TEXT, "--sweep", f"1,{threshold}")
+    nothing, one = result.stdout.splitlines()
+    assert result.stderr.count("The lossy options change nothing in this plan.") == 1
     assert nothing.startswith("With nothing left out") and "speed" not in nothing
     assert one.startswith("With 1 layer skipped") and one.endswith("x the decode speed.")
 

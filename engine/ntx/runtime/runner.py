@@ -254,7 +254,6 @@ def load_runner(
     setup.plan.network.require_logits()
     sharing = choose_sharing(setup)
     if report:
-        print(
-            *(setup if shows_price else replace(setup, price="")).summary(sharing), sep="\n", file=sys.stderr
-        )
+        shown = replace(setup, price="") if setup.loss and not shows_price else setup
+        print(*shown.summary(sharing), sep="\n", file=sys.stderr)
     return Runner(setup, sharing, report=report, keeps_usage=True)
