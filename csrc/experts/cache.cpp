@@ -179,16 +179,16 @@ void ExpertCache::lend(Executor& executor, Borrower borrower, int loans) {
   }
 }
 
-void ExpertCache::hold(std::span<const int> experts, bool sweeps) {
+void ExpertCache::hold(std::span<const int> experts, Prospect prospect) {
   release_all();
-  sweeps_ = sweeps;
+  const bool same_layer = std::exchange(prospect_, prospect).repeats;
   layer_ = experts[0] / layout_.experts;
   held_.assign(experts.begin(), experts.end());
   for (const int expert : held_) entries_[expert].held[tier(expert) == kOnDevice ? kOnDevice : kInRam] = true;
   std::erase_if(reading_, [&](Slot* slot) {
     if (!slot->read) return true;
     const bool done = slot->read->done;
-    if (done ? slot->read->error != nullptr : reader_->cancel(slot->read)) {
+    if (done ? slot->read->error != nullptr : !same_layer && reader_->cancel(slot->read)) {
       bytes_read_ -= slot->read->shape.bytes();
       assign(kInRam, *slot, kNobody);
     } else if (done && !entries_[slot->expert].held[kInRam]) {
@@ -232,7 +232,8 @@ const uint8_t* ExpertCache::in_ram(int expert, bool for_cpu) {
 float ExpertCache::worth_in_ram(int expert) const {
   const float chance = usage_.chance(expert);
   const int layers = layout_.layer_count(), ahead = expert / layout_.experts - layer_;
-  if (sweeps_ && ahead > 0) return kNeededInThisPass + chance;
+  if (prospect_.repeats && ahead == 0) return 2 * kNeededInThisPass + chance;
+  if (prospect_.sweeps && ahead > 0) return kNeededInThisPass + chance;
   return chance / (1 - chance + chance * float(ahead > 0 ? ahead : ahead + layers) / float(layers));
 }
 

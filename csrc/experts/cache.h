@@ -19,10 +19,15 @@ class ExpertCache {
               Link& link, const LoansByBorrower& loans, Loader& loader, Trace& trace);
   void finish_loading();
 
-  // Starts a layer: the experts keep their slots until they are released, or the next layer starts. Reads
-  // that have not begun are dropped. The device and the CPU must have finished with the layer before.
-  // A pass that `sweeps` needs nearly all experts, so those of its later layers are the last to be evicted.
-  void hold(std::span<const int> experts, bool sweeps);
+  // What the rest of a pass needs is the last to be evicted.
+  struct Prospect {
+    bool sweeps = false;   // nearly all experts of the later layers
+    bool repeats = false;  // this layer's again, for another slice
+  };
+  // Starts a layer or a slice of it: the experts keep their slots until they are released, or the next one
+  // starts. A new layer drops the reads that have not begun. The device and the CPU must have finished with
+  // the one before.
+  void hold(std::span<const int> experts, Prospect prospect);
   void release(int expert, Link::Ticket last_copy);
 
   // One that was predicted counts as on the drive, until it has been awaited.
@@ -110,7 +115,8 @@ class ExpertCache {
   std::vector<int> held_, moved_;
   std::vector<Slot*> reading_;
   size_t bytes_read_ = 0;
-  bool reads_drive_ = false, sweeps_ = false;
+  bool reads_drive_ = false;
+  Prospect prospect_;
   std::optional<ExpertReader> reader_;
 };
 

@@ -21,7 +21,7 @@ Embedder::Embedder(Device& device, Source& source, const ModelLayout& layout, co
       tier_b_(weights.tier_b(layout.embed().matrix)),
       reads_tier_b_(device.is_host()),
       stride_(stride(device, matrix_)),
-      staging_(device, host_bytes(device, matrix_, layout.limits.max_rows)) {}
+      staging_(device, host_bytes(device, matrix_, layout.limits.rows_at_once())) {}
 
 std::vector<const uint8_t*> Embedder::find(std::span<const Row> rows) {
   const size_t row_bytes = matrix_.row_bytes();

@@ -292,6 +292,12 @@ class Checker {
     require(limits.context > 0 && limits.kv_pages > 0 && limits.max_rows > 0 && limits.max_logit_rows > 0,
             "limits are positive");
     require(limits.own_rows >= 0 && limits.own_rows <= limits.max_rows, "own_rows is at most max_rows");
+    require(limits.slice_rows == 0 || (limits.slice_rows >= greater(limits.own_rows, kMostPickedRows) &&
+                                       limits.slice_rows < limits.max_rows),
+            "a slice is no short pass, and shorter than the longest");
+    require(limits.slice_rows == 0 ||
+                (!network_.routed.empty() && layout_.stream.copy_slots + layout_.stream.read_slots == 0),
+            "only a mixture that streams nothing but experts is taken in slices");
     require(limits.spilled_pages >= 0 && limits.spilled_pages < limits.kv_pages && limits.staged_pages >= 0,
             "some KV pages stay on the device");
     for (size_t i = 0; i < network_.groups.size(); ++i) {

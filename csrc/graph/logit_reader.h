@@ -17,8 +17,10 @@ class LogitReader {
   // Before a pass, which will leave its logits there.
   void expect(const float* logits) { logits_ = logits; }
 
-  // The last operation of a pass.
-  void find_best() { executor_.find_best(logits_, best_.as<int>()); }
+  // The last operation of a pass, or of a slice of one that so many rows with logits precede.
+  void find_best(int first = 0) {
+    executor_.find_best(logits_ + first * vocab_size_, best_.as<int>() + first);
+  }
   // Between queueing a pass and waiting for it: queues its draws behind it. What goes wrong is left for
   // drawn() to throw, so that the pass itself ends well.
   void queue_draws(const DrawSource& source, std::span<const int> logit_rows);

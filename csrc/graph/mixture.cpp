@@ -22,11 +22,11 @@ size_t table_bytes(int places) { return places * (sizeof(Choice) + sizeof(int));
 Mixture::Offsets::Offsets(const Network& network, const Limits& limits) {
   const auto take = [&](size_t floats) { return std::exchange(end, end + round_up(floats, 64)); };
   const RoutedLayer& first = network.routed[0];
-  logits = take(kMaxRouters * router_stride(limits.max_rows, first.experts));
-  const size_t picked_rows = greater(size_t(limits.max_rows), network.routed.size() * kMostPickedRows);
+  logits = take(kMaxRouters * router_stride(limits.rows_at_once(), first.experts));
+  const size_t picked_rows = greater(size_t(limits.rows_at_once()), network.routed.size() * kMostPickedRows);
   picks = take(picked_rows * first.active * sizeof(Pick) / sizeof(float));
-  table = take(table_bytes(limits.max_rows * first.active) / sizeof(float));
-  const size_t shared_rows = limits.helper_threads > 0 ? lesser(limits.max_rows, kMostSharedRows) : 0;
+  table = take(table_bytes(limits.rows_at_once() * first.active) / sizeof(float));
+  const size_t shared_rows = limits.helper_threads > 0 ? lesser(limits.rows_at_once(), kMostSharedRows) : 0;
   values = take(shared_rows * network.width(first.input));
   for (const ExpertPart part : {kGate, kUp, kDown}) {
     int width = 0;
@@ -126,7 +126,7 @@ void Mixture::route(int layer) {
   if (early_.empty()) waves_ = 0;
   predicts_ = serves_misses_ ? misses_->predicts(layer)
                              : layout_.experts.predicted > 0 && reads_drive() &&
-                                   rows_ <= kMostPredictedRows && layer + 1 < own_layers_;
+                                   pass_rows_ <= kMostPredictedRows && layer + 1 < own_layers_;
   const size_t count = router_stride(rows_, experts_.experts);
   const int width = layout_.network.width(routed().input);
   float *logits = device_memory_->as<float>() + at_.logits, *values = activations_.buffer(routed().input);
@@ -423,7 +423,7 @@ void Mixture::run_experts() {
   for (int index = 0; index < experts_.experts; ++index) {
     if (routes_.counts()[index] > 0) chosen_.push_back(first_expert() + index);
   }
-  cache_.hold(chosen_, sweeps());
+  cache_.hold(chosen_, {sweeps(), repeats_layer()});
   const Wave hits = deal_out();
   Choice* choices = reinterpret_cast<Choice*>(host_.as<float>() + at_.table);
   routes_.write(choices, reinterpret_cast<int*>(choices + rows_ * experts_.active));
@@ -432,7 +432,7 @@ void Mixture::run_experts() {
   usage_.observe(sets_[layer_], routes_.counts(), rows_);
   downs_ = run_waves(hits, cpu_done_);
   read_next_layer();
-  send_next_layer();
+  send_early();
 }
 
 void Mixture::combine() {
@@ -448,7 +448,7 @@ void Mixture::combine() {
 }
 
 void Mixture::note_routes() {
-  if (layer_ == 0) all_routes_.clear(), counts_.rows += rows_;
+  if (layer_ == 0 && first_row_ == 0) all_routes_.clear(), counts_.rows += pass_rows_;
   if (layer_ >= own_layers_) return;
   all_routes_.insert(all_routes_.end(), routes_.chosen().begin(), routes_.chosen().end());
 }

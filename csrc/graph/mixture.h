@@ -9,7 +9,7 @@
 
 namespace ntx {
 
-// Since loading. An expert is used once in a pass, however many rows choose it.
+// Since loading. An expert is used once in a pass or a slice of one, however many rows choose it.
 struct ExpertCounts {
   int64_t rows = 0;
   int64_t uses[kExpertTiers] = {};
@@ -35,6 +35,8 @@ class Mixture {
   // Returns whether the layers' steps only queue work that is the same for every pass of its kind and rows.
   // Without `has_helper`, other work of the pass needs the CPU's threads between the layers.
   bool begin_pass(Pass& pass, bool has_helper);
+  // In a pass that takes each layer in slices: the rows that the next steps are for.
+  void begin_slice(RowRange rows) { first_row_ = rows.first, rows_ = rows.count; }
   // Once a pass is queued; when the calling thread has nothing else to do; and once the pass has ended.
   void fetch_routes();
   void follow_pass();
@@ -83,9 +85,11 @@ class Mixture {
   int routed_count() const { return int(sets_.size()); }
   int first_expert(int ahead = 0) const { return sets_[layer_ + ahead] * experts_.experts; }
   RowWork scoring(const RoutedLayer& layer, float* logits) const;
-  bool shares() const { return helper_ && rows_ <= kMostSharedRows; }
+  bool is_sliced() const { return rows_ < pass_rows_; }
+  bool repeats_layer() const { return first_row_ + rows_ < pass_rows_; }
+  bool shares() const { return helper_ && !is_sliced() && rows_ <= kMostSharedRows; }
   // Only then does the CPU take half of an expert, whose other half needs the transit area.
-  bool splits() const { return helper_ && rows_ <= CpuHelper::kMaxRows; }
+  bool splits() const { return shares() && rows_ <= CpuHelper::kMaxRows; }
   Pick* picks(const Memory& memory) const {
     return reinterpret_cast<Pick*>(memory.as<float>() + at_.picks) +
            (picked_ ? layer_ * pick_stride(rows_, experts_.active) : 0);
@@ -101,9 +105,9 @@ class Mixture {
   void note_routes();
   bool sweeps() const;
   // Those in a tier, the likeliest first, and how many of them the pass is all but sure to need.
-  std::pair<std::vector<int>, size_t> of_next_layer(ExpertTier tier) const;
+  std::pair<std::vector<int>, size_t> of_layer(int ahead, ExpertTier tier) const;
   void read_next_layer();
-  void send_next_layer();
+  void send_early();
   void deal_early(std::vector<int>& in_ram);
   bool lands(int expert);
   void start_landing();
@@ -150,13 +154,14 @@ class Mixture {
   std::optional<Misses> misses_;
   const double link_pace_;
   RowRange pass_layers_;
+  int pass_rows_ = 0;
   bool serves_misses_ = false;
   double began_at_ = 0, trading_seconds_ = 0;
   bool picked_ = false;      // in the pass under way, the device finds its experts by itself
-  std::vector<Wave> early_;  // sent during the layer before
+  std::vector<Wave> early_;  // sent during the layer or slice before
 
   // Of the layer under way.
-  int layer_ = 0, rows_ = 0, waves_ = 0;
+  int layer_ = 0, first_row_ = 0, rows_ = 0, waves_ = 0;
   bool predicts_ = false;
   std::vector<int> chosen_;
   Flag cpu_done_;

@@ -13,33 +13,33 @@ constexpr int kChoicesForAll = 4;
 
 }  // namespace
 
-bool Mixture::sweeps() const { return rows_ * experts_.active >= kChoicesForAll * experts_.experts; }
+bool Mixture::sweeps() const { return pass_rows_ * experts_.active >= kChoicesForAll * experts_.experts; }
 
-std::pair<std::vector<int>, size_t> Mixture::of_next_layer(ExpertTier tier) const {
+std::pair<std::vector<int>, size_t> Mixture::of_layer(int ahead, ExpertTier tier) const {
   std::vector<int> likeliest;
-  if (!sweeps() || layer_ + 1 >= own_layers_) return {};
-  for (int expert = first_expert(1); expert < first_expert(1) + experts_.experts; ++expert) {
+  if (!sweeps() || layer_ + ahead >= own_layers_) return {};
+  for (int expert = first_expert(ahead); expert < first_expert(ahead) + experts_.experts; ++expert) {
     if (cache_.tier(expert) == tier) likeliest.push_back(expert);
   }
   std::ranges::stable_sort(likeliest, std::greater(), [&](int expert) { return usage_.chance(expert); });
   const auto unsure = std::ranges::partition_point(
-      likeliest, [&](int expert) { return usage_.chance(expert) * float(rows_) >= kChoicesForAll; });
+      likeliest, [&](int expert) { return usage_.chance(expert) * float(pass_rows_) >= kChoicesForAll; });
   return {likeliest, unsure - likeliest.begin()};
 }
 
 // The drive goes on while the device attends. What would land in VRAM has no place to wait.
 void Mixture::read_next_layer() {
-  if (!reads_drive() || landing_) return;
-  const auto [likeliest, sure] = of_next_layer(kOnDrive);
+  if (!reads_drive() || (landing_ && !is_sliced())) return;
+  const auto [likeliest, sure] = of_layer(1, kOnDrive);
   for (const int expert : std::span(likeliest).first(sure)) {
     if (!cache_.start_read(expert, false)) return;
   }
 }
 
-// They fill the transit area while the device attends.
-void Mixture::send_next_layer() {
+// Those that are computed next fill the transit area while the device attends.
+void Mixture::send_early() {
   if (!transit_ || splits()) return;
-  auto [likeliest, sure] = of_next_layer(kInRam);
+  auto [likeliest, sure] = of_layer(repeats_layer() ? 0 : 1, kInRam);
   std::ranges::sort(std::span(likeliest).first(sure), {},
                     [&](int expert) { return cache_.address_in_ram(expert); });
   std::deque<Use> uses;

@@ -29,7 +29,7 @@ void Mixture::prepare_picking(Device& device) {
 
 bool Mixture::begin_pass(Pass& pass, bool has_helper) {
   early_.clear();
-  rows_ = pass.size();
+  first_row_ = 0, rows_ = pass_rows_ = pass.size();
   pass_layers_ = pass.drafts ? RowRange{own_layers_, routed_count() - own_layers_} : RowRange{0, own_layers_};
   const bool can_serve = misses_ && (has_helper || !helper_) && pass_layers_.count > 0;
   picked_ = rows_ <= most_picked_rows_ && (cache_.all_on_device() || can_serve);

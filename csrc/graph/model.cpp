@@ -16,10 +16,10 @@ Footprint Model::footprint(const Device& device, const Network& network, const L
                            const MatrixLayout& embedding) {
   const Sizes sizes(network, limits, device);
   const Demands& demands = sizes.demands;
-  // A pass's description is held twice: as it was built, and where the device reads it.
+  // A pass's description is held twice: as it was built, and in slices or where the device reads it.
   const size_t row_bytes =
       demands.rotations * sizeof(Rotation) + kMaskWords * 4 + 32 * (1 + demands.groups.size());
-  const size_t table_bytes = size_t(lesser(kMaxSequences, limits.max_rows)) *
+  const size_t table_bytes = size_t(lesser(kMaxSequences, demands.max_rows)) *
                              ceil_div(limits.context, kPageSize) * sizeof(PageAddress) *
                              demands.groups.size();
   const LookUp* look_up = network.first<LookUp>();
@@ -31,11 +31,11 @@ Footprint Model::footprint(const Device& device, const Network& network, const L
           sizes.state.spilled_bytes(),
           sizes.own.end + Mixture::device_bytes(network, limits) + device.scratch_bytes(demands) +
               LogitReader::device_bytes(device, demands),
-          LogitReader::host_bytes(device, demands) + 2 * limits.max_rows * row_bytes +
+          LogitReader::host_bytes(device, demands) + (2 * limits.max_rows + limits.slice_rows) * row_bytes +
               (device.is_host() ? 0 : table_bytes) +
               (limits.helper_threads > 0 ? CpuHelper::bytes(demands, limits.helper_threads) : 0) +
               Mixture::host_bytes(network, limits) +
-              Embedder::host_bytes(device, embedding, limits.max_rows) + sizes.state.host_bytes() -
+              Embedder::host_bytes(device, embedding, demands.max_rows) + sizes.state.host_bytes() -
               sizes.state.spilled_bytes() + ngram_bytes,
           sizes.recurrent.device_bytes(),
           sizes.recurrent.host_bytes(),
@@ -56,7 +56,7 @@ Model::Model(std::shared_ptr<Device> device, std::shared_ptr<Source> source, Mod
       weights_(*device_, layout_, loans_, *loader_),
       embedder_(*device_, *source_, layout_, weights_),
       state_(*device_, loans_[kContext], sizes_.state),
-      activations_(loans_[kLongPass].own(), sizes_),
+      activations_(loans_[kLongPass].own(), layout_.network, sizes_),
       executor_(device_->create_executor(sizes_.demands)),
       reader_(*device_, *executor_, sizes_.demands) {
   loans_[kLongPass].needed_for(sizes_.longest.end);  // which throws now, not at the first long prompt
@@ -148,17 +148,17 @@ void Model::select_program(float cpu_share, int context_loans, int rows) {
   activations_.move_to(std::move(places));
   executor_->set_pass_scratch(activations_.scratch());
   reader_.expect(activations_.buffer(layout_.network.logits));
-  program_.emplace(layout_, sizes_, weights_, activations_, recurrent_ ? recurrent_->journal() : nullptr,
-                   cpu_share);
+  program_ = bind_program(cpu_share);
   cpu_share_ = cpu_share;
   if (streamer_) streamer_->start(program_->round);
   in_step_ = true;
 }
 
-SharedAttention Model::locate(Pass& pass, std::span<const Row> rows, float kv_share) {
-  chain_.clear();  // of an abandoned pass
-  state_.pages().gather(*executor_);
-  state_.locate(pass, activations_.staging(), activations_.staged_pages());
+Program Model::bind_program(float cpu_share) const {
+  return {layout_, sizes_, weights_, activations_, recurrent_ ? recurrent_->journal() : nullptr, cpu_share};
+}
+
+void Model::find_embeddings(Pass& pass, std::span<const Row> rows) {
   pass.embeddings = embedder_.find(rows);
   layout_.network.for_each<Position>([&](const Position& op) {
     const size_t width = layout_.network.width(op.out), count = layout_.vectors[op.vector].size() / width;
@@ -167,6 +167,14 @@ SharedAttention Model::locate(Pass& pass, std::span<const Row> rows, float kv_sh
       pass.embeddings.push_back(reinterpret_cast<const uint8_t*>(found));
     }
   });
+}
+
+SharedAttention Model::locate(Pass& pass, std::span<const Row> rows, float kv_share) {
+  require(pass.size() <= layout_.limits.rows_at_once(), "only a pass through all layers is taken in slices");
+  chain_.clear();  // of an abandoned pass
+  state_.pages().gather(*executor_);
+  state_.locate(pass, activations_.staging(), activations_.staged_pages());
+  find_embeddings(pass, rows);
   if (table_ && !pass.drafts) table_->start(pass, rows);
   if (recurrent_) {
     const bool begins_tree = rows[0].ancestors.empty();
@@ -301,19 +309,33 @@ void Model::run_whole_pass(std::span<const Row> rows, const PageTables& page_tab
   require(shares.kv >= 0 && shares.kv <= 1, "a share is between 0 and 1");
   reader_.forget();
   select_program(shares.weights, loans_for(pass), pass.size());
-  const SharedAttention attention = locate(pass, rows, shares.kv);
+  if (pass.size() <= layout_.limits.rows_at_once()) {
+    run_at_once(pass, rows, draws, shares.kv, meter, between_layers);
+  } else {
+    in_step_ = false;
+    run_in_slices(pass, rows, page_tables, draws, meter, between_layers);
+  }
+  if (reads_drive_) source_->check_unchanged();
+  if (recurrent_) recurrent_->finish();
+  in_step_ = true;
+  reader_.accept(std::move(pass));
+}
+
+void Model::observe(ResidualMeter* meter) {
+  if (meter) finish_chain(), meter->observe(executor_->queue(), activations_.buffer(layout_.network.stream));
+}
+
+void Model::run_at_once(Pass& pass, std::span<const Row> rows, const DrawSource& draws, float kv_share,
+                        ResidualMeter* meter, const std::function<void()>& between_layers) {
+  const SharedAttention attention = locate(pass, rows, kv_share);
   in_step_ = false;
   const bool streams = !program_->round.empty();
-  const auto observe = [&] {
-    if (meter)
-      finish_chain(), meter->observe(executor_->queue(), activations_.buffer(layout_.network.stream));
-  };
   const auto operations = [&] {
     run_steps(pass, attention, program_->embedding());
-    observe();
+    observe(meter);
     for (int index = 0; index < layout_.network.layers(); ++index) {
       run_steps(pass, attention, program_->layer(index));
-      observe();
+      observe(meter);
       if (streams) {
         Fence& fence = *layer_fences_[index % kLayersAhead];
         fence.wait_on_host();
@@ -325,10 +347,6 @@ void Model::run_whole_pass(std::span<const Row> rows, const PageTables& page_tab
     end_steps(pass);
   };
   execute(pass, attention, program_->model(), !meter, operations, draws);
-  if (reads_drive_) source_->check_unchanged();
-  if (recurrent_) recurrent_->finish();
-  in_step_ = true;
-  reader_.accept(std::move(pass));
 }
 
 std::vector<int> Model::forward(std::span<const Row> rows, const PageTables& page_tables,
@@ -423,7 +441,8 @@ std::vector<float> Model::stream(RowRange rows) {
 
 std::vector<uint32_t> Model::chosen_blocks(int row) {
   const Choose* choose = layout_.network.first<Choose>();
-  require((choose || sizes_.demands.index_heads > 0) && row >= 0 && row < activations_.rows(),
+  require((choose || sizes_.demands.index_heads > 0) && row >= 0 &&
+              row < lesser(activations_.rows(), sizes_.demands.max_rows),
           "no indexer has such a row");
   const BlockChoice selection = activations_.selection();
   std::vector<uint32_t> bits(selection.row_words);

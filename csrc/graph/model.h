@@ -85,6 +85,8 @@ class Model {
   const Mixture* mixture() const { return mixture_ ? &*mixture_ : nullptr; }
 
  private:
+  struct PassSlice;
+
   std::span<uint8_t> bytes_at(StatePlace place);
   uint8_t* address_within(StatePlace place, size_t offset, size_t bytes);
   bool is_in_ram(StatePlace place);
@@ -94,10 +96,23 @@ class Model {
   void read_dropped_matrices(int first_loan);
   // For a pass of so many rows, once the context has so many loans.
   void select_program(float cpu_share, int context_loans, int rows);
+  Program bind_program(float cpu_share) const;
+  void find_embeddings(Pass& pass, std::span<const Row> rows);
   // The pass's pages must have been noted.
   SharedAttention locate(Pass& pass, std::span<const Row> rows, float kv_share);
   void run_whole_pass(std::span<const Row> rows, const PageTables& page_tables, const DrawSource& draws,
                       CpuShares shares, ResidualMeter* meter, const std::function<void()>& between_layers);
+  void run_at_once(Pass& pass, std::span<const Row> rows, const DrawSource& draws, float kv_share,
+                   ResidualMeter* meter, const std::function<void()>& between_layers);
+  void run_in_slices(Pass& whole, std::span<const Row> rows, const PageTables& page_tables,
+                     const DrawSource& draws, ResidualMeter* meter,
+                     const std::function<void()>& between_layers);
+  std::vector<PassSlice> prepare_slices(std::span<const Row> rows, const PageTables& page_tables);
+  // With `ends`, the steps are the head's.
+  void run_slice(PassSlice& slice, std::span<const Program::Step> steps, bool ends,
+                 const std::function<void()>& meanwhile);
+  // `meter` may be null.
+  void observe(ResidualMeter* meter);
   // Returns whether the pass can be replayed from a recording.
   bool begin_steps(Pass& pass, const SharedAttention& attention, std::span<const Program::Step> steps);
   void execute(Pass& pass, const SharedAttention& attention, std::span<const Program::Step> steps,

@@ -17,7 +17,7 @@ size_t read_room(size_t row_bytes) { return round_up(row_bytes, kBlock) + kBlock
 size_t NgramTable::host_bytes(const LookUp& op, int row_width, const Limits& limits) {
   constexpr size_t kBookkeeping = 64;
   const size_t widest = sizeof(float) * row_width;
-  return limits.max_rows * op.sizes.size() * (stride_for(widest) + kBookkeeping) +
+  return limits.rows_at_once() * op.sizes.size() * (stride_for(widest) + kBookkeeping) +
          kReaders * kReadsAtOnce * read_room(widest) + sizeof(int) * limits.kv_pages * kPageSize;
 }
 
@@ -28,7 +28,7 @@ NgramTable::NgramTable(Device& device, Source& source, const ModelLayout& layout
       matrix_(layout.matrices[op.matrix]),
       in_ram_(weights.tier_b(op.matrix)),
       stride_(stride_for(matrix_.row_bytes())),
-      staging_(device, layout.limits.max_rows * op.sizes.size() * stride_),
+      staging_(device, layout.limits.rows_at_once() * op.sizes.size() * stride_),
       blocks_(kReaders * kReadsAtOnce * read_room(matrix_.row_bytes())),
       tokens_(layout.limits.kv_pages * kPageSize) {}
 

@@ -32,7 +32,7 @@ StateLayout state_of(const Network& network, const Limits& limits) {
 Demands demands_of(const Network& network, const Limits& limits, const StateLayout& state) {
   Demands demands;
   demands.context = limits.context;
-  demands.max_rows = limits.max_rows;
+  demands.max_rows = limits.rows_at_once();
   demands.max_logit_rows = limits.max_logit_rows;
   demands.vocab_size = network.width(network.logits);
   const auto multiply = [&](int width) {
@@ -97,14 +97,16 @@ BufferPlaces::BufferPlaces(const Network& network, const Limits& limits, const S
     if (group.frames == 0) staged_page = greater(staged_page, group.shape.layer_bytes());
   }
 
+  const int at_once = lesser(rows, limits.rows_at_once());
   // Scope 0 lasts through the pass. The others take turns in the room behind it.
   std::map<int, size_t> ends{{0, float_bytes(CpuHelper::kMaxRows, heads)}};
   selection = ends[0];
-  if (demands.index_heads > 0) ends[0] += float_bytes(rows, BlockChoice::words_for(limits.context));
+  if (demands.index_heads > 0) ends[0] += float_bytes(at_once, BlockChoice::words_for(limits.context));
   for (const Buffer& buffer : network.buffers) {
     buffers.push_back(ends[buffer.scope]);
+    const int held = buffer.scope == 0 ? rows : at_once;
     ends[buffer.scope] +=
-        float_bytes(buffer.logit_rows ? lesser(rows, limits.max_logit_rows) : rows, buffer.width);
+        float_bytes(buffer.logit_rows ? lesser(held, limits.max_logit_rows) : held, buffer.width);
   }
   const size_t lasting = std::exchange(ends[0], 0);
   for (size_t i = 0; i < buffers.size(); ++i) {
@@ -121,7 +123,7 @@ BufferPlaces::BufferPlaces(const Network& network, const Limits& limits, const S
     staged_pages = int(lesser<size_t>(limits.spilled_pages, (end - staging) / staged_page));
   }
   scratch = round_up(end, 256);
-  end = scratch + round_up(device.pass_scratch_bytes(demands, rows), 256);
+  end = scratch + round_up(device.pass_scratch_bytes(demands, at_once), 256);
 }
 
 Sizes::Sizes(const Network& network, const Limits& limits, const Device& device)

@@ -14,9 +14,12 @@ struct Limits {
   std::vector<int> window_frames;  // StateGroup::frames for each group
   int max_rows = 0, max_logit_rows = 0;
   int own_rows = 0;        // a longer pass borrows memory for its activations. With 0, none does
+  int slice_rows = 0;      // a longer pass takes each layer in slices of so many. With 0, none does
   int helper_threads = 0;  // for computing on RAM beside the device
   int device_states = 0, host_states = 0, guesses = 0;
   bool exact = false;
+
+  int rows_at_once() const { return slice_rows > 0 ? slice_rows : max_rows; }
 };
 
 // Offsets in bytes into the activations, for passes of up to so many rows.

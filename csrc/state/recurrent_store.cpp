@@ -119,10 +119,24 @@ uint8_t* RecurrentStore::address(int state) const {
 }
 
 void RecurrentStore::begin(Pass& pass, std::span<const int> parent_slots, bool begins_tree) {
-  const auto is_trunk = [&](int row) { return parent_slots[row] == kNoGuess; };
-  const auto page = [&](const RowView& row) { return pass.page_numbers[row.table + row.slot / kPageSize]; };
   if (begins_tree) journal_.clear();
   written_.clear();
+  add_chains(pass, parent_slots);
+}
+
+void RecurrentStore::go_on(Pass& slice, std::span<const int> parent_slots) {
+  finish();
+  try {
+    add_chains(slice, parent_slots);
+  } catch (...) {
+    spoil_written();
+    throw;
+  }
+}
+
+void RecurrentStore::add_chains(Pass& pass, std::span<const int> parent_slots) {
+  const auto is_trunk = [&](int row) { return parent_slots[row] == kNoGuess; };
+  const auto page = [&](const RowView& row) { return pass.page_numbers[row.table + row.slot / kPageSize]; };
   pass.recurrence.nodes.resize(pass.size());
   for (const RowRange& sequence : pass.sequences) {
     const int state = owners_[page(pass.rows[sequence.first])], end = sequence.first + sequence.count;
@@ -140,7 +154,7 @@ void RecurrentStore::begin(Pass& pass, std::span<const int> parent_slots, bool b
       chain.guess(row, pass.rows[row].slot, parent_slots[row]);
     }
   }
-  for (const auto& [state, length] : written_) lengths_[state] = kSpoilt;
+  spoil_written();
 }
 
 Recurrence RecurrentStore::begin_replay(std::span<const std::pair<int, int>> accepted) {
@@ -152,8 +166,12 @@ Recurrence RecurrentStore::begin_replay(std::span<const std::pair<int, int>> acc
     chain.save(state);
   }
   journal_.clear();
-  for (const auto& [state, length] : written_) lengths_[state] = kSpoilt;
+  spoil_written();
   return replay;
+}
+
+void RecurrentStore::spoil_written() {
+  for (const auto& [state, length] : written_) lengths_[state] = kSpoilt;
 }
 
 void RecurrentStore::finish() {

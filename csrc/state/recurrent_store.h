@@ -31,6 +31,8 @@ class RecurrentStore {
   // Fills in the pass's recurrence. The states that it writes are of no use until `finish`. A new tree
   // empties the journal.
   void begin(Pass& pass, std::span<const int> parent_slots, bool begins_tree);
+  // The same for a further slice of that pass. One `finish` ends them all.
+  void go_on(Pass& slice, std::span<const int> parent_slots);
   // The replay of some guesses, as (state, the last slot that is accepted).
   Recurrence begin_replay(std::span<const std::pair<int, int>> accepted);
   void finish();
@@ -46,6 +48,8 @@ class RecurrentStore {
   class Builder;
 
   uint8_t* address(int state) const;
+  void spoil_written();
+  void add_chains(Pass& pass, std::span<const int> parent_slots);
 
   const RecurrentLayout layout_;
   std::unique_ptr<Memory> memory_;

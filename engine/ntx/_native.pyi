@@ -54,6 +54,7 @@ class Limits:
     max_rows: int
     max_logit_rows: int
     own_rows: int
+    slice_rows: int
 
 class StreamOptions:
     slot_bytes: int

@@ -73,6 +73,7 @@ def load(
     mtp=False,
     idle=0,
     own_rows=0,
+    slice_rows=0,
     **settings,
 ):
     """`tiers` are the shares of every matrix in A, B and C. Without `slots` a CPU has no copy ring.
@@ -96,6 +97,7 @@ def load(
         sequences=sequences,
         idle_tokens=idle,
         own_rows=own_rows,
+        slice_rows=slice_rows,
         helper_threads=2 if cpu_share or rates else 0,
     )
     if setup.plan.network.recurrent_bytes:  # any second sequence has its state in RAM

@@ -15,7 +15,9 @@ from ntx.families.family import Preset
 from ntx.gguf.file import GgufFile
 from ntx.gguf.tensor_types import SUPPORTED_TYPES
 from ntx.plan.experts import ExpertUsage
+from ntx.plan.host import Rates
 from ntx.plan.loans import borrowed_by, during_pass, when_full
+from ntx.plan.prefill import prefill_tok_s
 from ntx.runtime.usage_file import UsageFile
 from ntx.sizes import GIB
 from tests.plan.test_planner import host, plan_for, sizes
@@ -101,9 +103,38 @@ def test_ram_keeps_the_experts_that_a_chunk_displaces_unless_it_is_short_anyway(
     assert dropped == pytest.approx(borrowed_by(short, 8192), rel=0.02)
 
 
-@pytest.mark.parametrize(("ram", "rows"), [(8, 16384), (32, 8192)])
-def test_a_chunk_is_longest_where_each_reads_the_drive(ram, rows):
-    assert plan_for(QWEN, host(), vram=8 * GIB, ram=ram * GIB, ctx=32768).limits.max_rows == rows
+@pytest.mark.parametrize(
+    ("ram", "ctx", "rows", "slice_rows"),
+    [(32, 32768, 8192, 0), (8, 16384, 16384, 0), (9, 32768, 16384, 0), (6, 32768, 32768, 8192)],
+    ids=["no drive", "one pass holds the context", "little on the drive", "much on the drive"],
+)
+def test_a_chunk_is_longest_where_each_reads_the_drive(ram, ctx, rows, slice_rows):
+    limits = plan_for(QWEN, host(), vram=8 * GIB, ram=ram * GIB, ctx=ctx).limits
+    assert (limits.max_rows, limits.slice_rows) == (rows, slice_rows)
+
+
+def test_no_slices_where_ram_cannot_keep_a_layer_for_them():
+    wide = mixture(layers=8, ffn=4096)
+    plans = [plan_for(wide, host(), vram=8 * GIB, ram=ram * GIB, ctx=32768) for ram in (4, 8)]
+    assert all(plan.pass_bytes["C"] for plan in plans)
+    assert [bool(plan.limits.slice_rows) for plan in plans] == [False, True]
+
+
+def test_rows_beyond_a_slice_borrow_only_for_the_residual_stream():
+    plan = plan_for(QWEN, host(), vram=8 * GIB, ram=6 * GIB, ctx=32768)
+    assert borrowed_by(plan, 32768) == sum(loan.nbytes for loan in plan.chunk_loans)
+    assert borrowed_by(plan, 32768) - borrowed_by(plan, 8192) == 24576 * 4 * 2048
+    assert borrowed_by(plan, 4224) == borrowed_by(plan, 8192) // 2
+
+
+@pytest.mark.parametrize(("slow", "crossings"), [("drive", 1), ("link", 4)])
+def test_a_sliced_prompt_is_predicted_to_read_once_and_to_cross_the_link_for_each_slice(slow, crossings):
+    plan = plan_for(QWEN, host(), vram=8 * GIB, ram=6 * GIB, ctx=32768)
+    tiers = during_pass(plan, 32768).bytes_for(32768)
+    moved = tiers["C"] + tiers["B"] * (slow == "link")
+    rates = Rates(**{"compute": 1e15, "link": 1e15, "drive": 1e15, slow: 1e7})
+    seconds = 32768 / prefill_tok_s(plan, rates, 1e18, 32768)
+    assert seconds == pytest.approx(crossings * moved / 1e7, rel=0.12)  # copies of experts lose a tenth
 
 
 def test_known_usage_raises_the_expected_hits():

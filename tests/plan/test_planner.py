@@ -47,8 +47,9 @@ def plan_for(network, profile, ctx=4096, sequences=None, **options):
         kv = (limits.context - limits.spilled_tokens) * token, limits.spilled_tokens * token
         ffn_width = network.tensors(Use.FEED_FORWARD, Use.ROUTED)[0].shape[1]
         row, own_rows = ffn_width * 11 * max(1, network.active_experts), limits.own_rows or limits.max_rows
-        borrowed = (limits.max_rows - own_rows) * row
-        work = own_rows * row, limits.max_rows * 12288
+        waiting = (limits.max_rows - limits.rows_at_once) * network.lasting_row_bytes
+        borrowed = (limits.rows_at_once - own_rows) * row + waiting
+        work = own_rows * row, limits.rows_at_once * 12288
         return Footprint(*kv, *work, kv_idle=limits.idle_tokens * token, borrowed=borrowed)
 
     return plan_network(

@@ -141,6 +141,11 @@ class Network:
         return 4 * (matrices + sum(track.back * track.width for track in self.program.tracks))
 
     @functools.cached_property
+    def lasting_row_bytes(self) -> int:
+        """What a row carries from one layer to the next."""
+        return 4 * sum(at.width for at in self.program.buffers if at.scope == LASTING and not at.logit_rows)
+
+    @functools.cached_property
     def guesses_in_chains(self) -> bool:
         """Whether it takes a token's neighbours from the slots beside its own, which rules trees out."""
         by_position = any(group.is_index or group.biased or group.listed for group in self.program.groups)

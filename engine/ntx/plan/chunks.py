@@ -1,14 +1,18 @@
 """How many of a prompt's tokens a pass takes."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 
 from ntx.plan.fitting import Fitter
+from ntx.plan.loans import during_pass
 from ntx.plan.plan import Limits, Plan
 
 CHUNK_ROWS = (2048, 1024, 512, 256, 128, 64, 32)
 BORROWING_CHUNK_ROWS = (8192, 4096)  # only in VRAM that the weights lend
 DRIVE_CHUNK_ROWS = 16384  # and only where each chunk reads the drive
+SLICED_CHUNK_ROWS = (32768, 16384, 8192, 4096)  # there, a mixture can take each layer in slices
+_SLICE_ROWS = (8192, 4096, 2048, 1024)
+_WORTH_SLICING = 0.8  # of the transfers for a token. The link hides less well behind computing than the drive
 LINK_TO_DRIVE = 8  # about how much faster a link is than a drive
 _OWN_ROWS = 256  # streams, trees and short turns take no loan
 _WORKSPACE_SHARE = 12  # of a budget, at most
@@ -42,20 +46,55 @@ def borrowing(fitter: Fitter, plan: Plan, longest: int, fit: Callable[[Limits], 
         return plan
     reads = plan.pass_bytes["C"] > 0
 
-    def attempt(max_rows: int) -> Plan | None:
-        if max_rows <= own_rows:
+    def attempt(max_rows: int, slice_rows: int = 0) -> Plan | None:
+        limits = replace(plan.limits, max_rows=max_rows, own_rows=own_rows, slice_rows=slice_rows)
+        if limits.rows_at_once <= own_rows:
             return None
-        limits = replace(plan.limits, max_rows=max_rows, own_rows=own_rows)
         modest = fitter.footprint(limits).borrowed <= fitter.budgets.vram // _BORROWED_SHARE[reads]
         return fit(limits) if modest and _spares_ram(fitter, limits) else None
 
     same = min(attempt(rows) or plan, plan, key=_token_cost)
-    chunks = (*[DRIVE_CHUNK_ROWS] * reads, *BORROWING_CHUNK_ROWS, *CHUNK_ROWS)
-    for chunk in dict.fromkeys(min(each, longest) for each in chunks):
-        longer = attempt(chunk) if chunk > rows and _waits_for_weights(plan, chunk // 2) else None
-        if longer and _token_cost(longer) <= _CHUNK_COST[reads] * _token_cost(same):
-            return longer
-    return same
+
+    def with_longest(chunks: Iterable[int], slice_rows: int = 0) -> Plan | None:
+        for chunk in dict.fromkeys(min(each, longest) for each in chunks):
+            gains = chunk > (slice_rows or rows) and _waits_for_weights(plan, chunk // 2)
+            longer = attempt(chunk, slice_rows) if gains else None
+            if longer and _token_cost(longer) <= _CHUNK_COST[reads] * _token_cost(same):
+                return longer
+        return None
+
+    whole = with_longest((*[DRIVE_CHUNK_ROWS] * reads, *BORROWING_CHUNK_ROWS, *CHUNK_ROWS)) or same
+    if not reads or not whole.experts or whole.streams:
+        return whole
+    best, least = whole, _WORTH_SLICING * _prompt_cost(whole)
+    for slice_rows in _SLICE_ROWS:
+        if _link_bytes(plan, slice_rows) / slice_rows >= least:
+            break
+        sliced = with_longest(SLICED_CHUNK_ROWS, slice_rows)
+        if sliced and _keeps_two_layers(sliced) and _prompt_cost(sliced) < least:
+            best, least = sliced, _prompt_cost(sliced)
+    return best
+
+
+def _link_bytes(plan: Plan, rows: int) -> int:
+    tiers = plan.bytes_for(rows)
+    return tiers["B"] + tiers["C"]
+
+
+def _prompt_cost(plan: Plan) -> float:
+    """For a token of a long prompt: the drive is read for each chunk, and the link crossed for each slice."""
+    chunk, at_once = plan.limits.max_rows, plan.limits.rows_at_once
+    lending = during_pass(plan, chunk)
+    return LINK_TO_DRIVE * lending.bytes_for(chunk)["C"] / chunk + _link_bytes(lending, at_once) / at_once
+
+
+def _keeps_two_layers(plan: Plan) -> bool:
+    """RAM has to hold one's experts for all its slices, while the drive brings the next one's."""
+    experts = plan.network.experts
+    return all(
+        pool.slots_b >= min(2 * experts, len(pool.layers) * experts - pool.slots_a)
+        for pool in (plan.experts.pools if plan.experts else ())
+    )
 
 
 def _spares_ram(fitter: Fitter, limits: Limits) -> bool:

@@ -63,8 +63,12 @@ def when_full(plan: Plan) -> Plan:
 
 def borrowed_by(plan: Plan, rows: int) -> int:
     """About what a pass of so many rows borrows."""
-    own, most = plan.limits.own_rows, plan.limits.max_rows
-    return _total(plan.chunk_loans) * (rows - own) // (most - own) if 0 < own < rows else 0
+    own, at_once = plan.limits.own_rows, plan.limits.rows_at_once
+    if not 0 < own < rows:
+        return 0
+    lasting = plan.network.lasting_row_bytes
+    by_a_slice = _total(plan.chunk_loans) - lasting * (plan.limits.max_rows - at_once)
+    return by_a_slice * (min(rows, at_once) - own) // (at_once - own) + lasting * max(0, rows - at_once)
 
 
 def during_pass(plan: Plan, rows: int) -> Plan:

@@ -40,6 +40,11 @@ class Limits:
     idle_tokens: int = 0  # further room in RAM, where prefixes wait that no answer is using
     exact: bool = False  # a sequence's logits may depend on nothing but its tokens
     own_rows: int = 0  # a longer pass borrows VRAM from the weights for its activations. With 0, none does
+    slice_rows: int = 0  # a longer pass takes each layer in slices of so many. With 0, none does
+
+    @property
+    def rows_at_once(self) -> int:
+        return self.slice_rows or self.max_rows
 
 
 @dataclass(frozen=True)

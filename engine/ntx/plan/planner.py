@@ -12,8 +12,8 @@ from ntx.errors import BudgetError, UsageError
 from ntx.plan.budgets import settle_budgets
 from ntx.plan.chunks import (
     CHUNK_ROWS,
-    DRIVE_CHUNK_ROWS,
     LINK_TO_DRIVE,
+    SLICED_CHUNK_ROWS,
     borrowing,
     chunks_for_streaming,
     chunks_without_streaming,
@@ -44,7 +44,7 @@ class Workload:
 
     logit_rows: int = 1
     sequences: int | None = None  # the most at once. Only with a number do windows hold just their window
-    longest_chunk: int = DRIVE_CHUNK_ROWS
+    longest_chunk: int = SLICED_CHUNK_ROWS[0]
     keep_whole: Groups = ()
     draft: Plan | None = None  # of a second model, which comes out of the same budgets
     may_stream: bool = True
@@ -222,6 +222,8 @@ class _Search:
         plan = attempt(copies=False, reads=False) if network.experts else None
         if plan and all(map(plan.is_resident, multiplied_matrices(network))):
             return plan
+        if limits.slice_rows:  # a ring brings each matrix once in a pass
+            return None
         if copies and (plan := attempt(copies, reads=False)) and not plan.fixed_bytes["C"]:
             return plan
         return attempt(copies, reads=True)

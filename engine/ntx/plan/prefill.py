@@ -1,5 +1,8 @@
 """How fast a plan reads a prompt."""
 
+import itertools
+from collections.abc import Iterable
+
 from ntx.blocks.operations import Compute, Convolve, Delta
 from ntx.blocks.weights import Use
 from ntx.plan.host import Rates
@@ -20,15 +23,24 @@ _EXPERT_COPY_EFFICIENCY = 0.9  # each expert is a copy of its own
 
 def prefill_tok_s(plan: Plan, rates: Rates, products: float, tokens: int) -> float:
     """`products` is how many times a second the compute unit multiplies a weight by a value."""
-    chunk = plan.limits.max_rows
-    ends = [*range(chunk, tokens, chunk), tokens]
     return tokens / sum(
         _chunk_seconds(during_pass(at_depth(plan, end), end - start), rates, products, start, end)
-        for start, end in zip([0, *ends], ends, strict=False)
+        for start, end in _cut(0, tokens, plan.limits.max_rows)
     )
 
 
+def _cut(start: int, end: int, most: int) -> Iterable[tuple[int, int]]:
+    return itertools.pairwise([*range(start, end, most), end])
+
+
 def _chunk_seconds(plan: Plan, rates: Rates, products: float, start: int, end: int) -> float:
+    slices = list(_cut(start, end, plan.limits.rows_at_once))
+    from_drive = plan.bytes_for(end - start)["C"] / rates.drive if rates.drive else 0
+    spilled = sum(state_reads(plan, first).spilled for first, _ in slices) / rates.link if rates.link else 0
+    return max(sum(_slice_seconds(plan, rates, products, *each) for each in slices), from_drive) + spilled
+
+
+def _slice_seconds(plan: Plan, rates: Rates, products: float, start: int, end: int) -> float:
     network, rows, tiers = plan.network, end - start, plan.bytes_for(end - start)
     weights = sum(at.width * at.rows for at in as_used(network, Use.MIXER, Use.FEED_FORWARD))
     if network.experts:
@@ -52,9 +64,7 @@ def _chunk_seconds(plan: Plan, rates: Rates, products: float, start: int, end: i
             over_link = over_link / _EXPERT_COPY_EFFICIENCY + max(
                 0, between_experts - network.routed_layers * plan.experts.transit_bytes / rates.link
             )
-    from_drive = tiers["C"] / rates.drive if rates.drive else 0
-    spilled = state_reads(plan, start).spilled / rates.link if rates.link else 0
-    return max(computing, over_link, from_drive) + spilled
+    return max(computing, over_link)
 
 
 def _row_seconds(plan: Plan, rates: Rates) -> float:

@@ -70,7 +70,8 @@ def detail_lines(plan: Plan) -> Iterator[str]:
     yield from plan.budgets.notes
     borrowed = borrowed_by(plan, plan.limits.max_rows)
     loan = f", for which the weights lend {format_size(borrowed)} of VRAM" if borrowed else ""
-    yield f"Prefill chunk: {plan.limits.max_rows} tokens{loan}"
+    slices = f" in slices of {plan.limits.slice_rows}" if plan.limits.slice_rows else ""
+    yield f"Prefill chunk: {plan.limits.max_rows} tokens{slices}{loan}"
 
 
 def hits_line(hit_rates: Mapping[str, float], token_bytes: Mapping[str, int]) -> str:

@@ -85,6 +85,7 @@ def _limits(network: Network, limits: Limits) -> _native.Limits:
         "max_rows",
         "max_logit_rows",
         "own_rows",
+        "slice_rows",
         "helper_threads",
         "exact",
     ):

@@ -1,0 +1,105 @@
+// A pass that takes each layer in slices of its rows. Only what lasts from layer to layer needs room for all
+// rows, and a layer's experts are read from the drive once for all of them. Each slice computes what it would
+// as a pass of its own.
+#include "graph/model.h"
+
+namespace ntx {
+namespace {
+
+// No cut parts a row from its parent.
+std::vector<RowRange> cut_into_slices(std::span<const Row> rows, int most) {
+  const int size = int(rows.size());
+  std::vector<int> earliest_parent(size + 1, size);  // of the rows from each one on
+  for (int row = size - 1; row >= 0; --row)
+    earliest_parent[row] =
+        lesser(earliest_parent[row + 1], rows[row].parent == kNoParent ? size : rows[row].parent);
+  std::vector<RowRange> slices;
+  for (int first = 0, end; first < size; first = end) {
+    for (end = lesser(size, first + most); earliest_parent[end] < end;) --end;
+    require(end > first, "a tree is longer than a slice");
+    slices.push_back({first, end - first});
+  }
+  return slices;
+}
+
+std::vector<Row> rows_of(std::span<const Row> rows, RowRange slice) {
+  std::vector<Row> own(rows.begin() + slice.first, rows.begin() + slice.first + slice.count);
+  for (Row& row : own) row.parent -= row.parent == kNoParent ? 0 : slice.first;
+  return own;
+}
+
+template <class Kind>
+bool has(std::span<const Program::Step> steps) {
+  return std::ranges::any_of(steps,
+                             [](const Program::Step& step) { return std::holds_alternative<Kind>(step); });
+}
+
+}  // namespace
+
+struct Model::PassSlice {
+  Activations::Origin origin;
+  std::vector<Row> rows;
+  Pass pass;
+  Program program;
+};
+
+std::vector<Model::PassSlice> Model::prepare_slices(std::span<const Row> rows,
+                                                    const PageTables& page_tables) {
+  chain_.clear();
+  state_.pages().gather(*executor_);
+  std::vector<PassSlice> slices;
+  Activations::Origin origin;
+  for (const RowRange range : cut_into_slices(rows, layout_.limits.slice_rows)) {
+    std::vector<Row> own = rows_of(rows, range);
+    Pass pass = build_pass(layout_, own, page_tables);
+    state_.locate(pass, activations_.staging(), activations_.staged_pages());
+    if (recurrent_ && slices.empty())
+      recurrent_->begin(pass, parent_slots(own, false), own[0].ancestors.empty());
+    if (recurrent_ && !slices.empty()) recurrent_->go_on(pass, parent_slots(own, false));
+    activations_.start_at(origin);
+    const PassSlice& added =
+        slices.emplace_back(PassSlice{origin, std::move(own), std::move(pass), bind_program(0)});
+    origin = {origin.row + range.count, origin.logit_row + int(added.pass.logit_rows.size())};
+  }
+  return slices;
+}
+
+void Model::run_slice(PassSlice& slice, std::span<const Program::Step> steps, bool ends,
+                      const std::function<void()>& meanwhile) {
+  Pass& pass = slice.pass;
+  pass.embeddings.clear();
+  // There is room for the rows that one slice looks up.
+  if (has<Embedding>(steps) || has<TableRows>(steps)) find_embeddings(pass, slice.rows);
+  if (has<TableRows>(steps)) table_->start(pass, slice.rows);
+  activations_.start_at(slice.origin);
+  mixture_->begin_slice({slice.origin.row, pass.size()});
+  const SharedAttention attention(pass, sizes_.state, state_.pages(), nullptr, 0);
+  const auto operations = [&] {
+    run_steps(pass, attention, steps);
+    finish_chain();
+    if (ends && !pass.logit_rows.empty()) reader_.find_best(slice.origin.logit_row);
+  };
+  executor_->run(pass, false, operations, meanwhile);
+  activations_.start_at({});
+}
+
+void Model::run_in_slices(Pass& whole, std::span<const Row> rows, const PageTables& page_tables,
+                          const DrawSource& draws, ResidualMeter* meter,
+                          const std::function<void()>& between_layers) {
+  std::vector<PassSlice> slices = prepare_slices(rows, page_tables);
+  mixture_->begin_pass(whole, false);
+  for (PassSlice& slice : slices) run_slice(slice, slice.program.embedding(), false, [] {});
+  observe(meter);
+  for (int index = 0; index < layout_.network.layers(); ++index) {
+    for (PassSlice& slice : slices) run_slice(slice, slice.program.layer(index), false, [] {});
+    observe(meter);
+    between_layers();
+  }
+  for (PassSlice& slice : slices) {
+    run_slice(slice, slice.program.head(), true, [&] {
+      if (draws && &slice == &slices.back()) reader_.queue_draws(draws, whole.logit_rows);
+    });
+  }
+}
+
+}  // namespace ntx
