@@ -100,6 +100,16 @@ def test_any_cache_gives_the_same_bits(qwen, backend, cache):
         np.testing.assert_array_equal(in_passes_of(sliced, TOKENS, (2 * SLICE,) * 2), expected)
 
 
+@pytest.mark.parametrize("backend", EMULATED_IN_FULL)
+@pytest.mark.parametrize("lends", [False, True], ids=["keys stay in RAM", "experts make room"])
+def test_a_slice_sees_the_keys_that_earlier_ones_spilled(qwen, backend, lends):
+    options = {"experts": caches(30, 8), "spilled": 224, "lends": lends}
+    with load(qwen, backend, rows=40, **options) as plain:
+        expected = in_passes_of(plain, TOKENS, (40, 40, 40, 1))
+    with load(qwen, backend, rows=120, slice_rows=40, **options) as sliced:
+        np.testing.assert_array_equal(in_passes_of(sliced, TOKENS, (120, 1)), expected)
+
+
 def test_the_drive_is_read_once_for_all_slices(tmp_path):
     family, path = known_families()["qwen3moe"], tmp_path / "model.gguf"
     sizes = replace(family.tiny.sizes, layers=12)

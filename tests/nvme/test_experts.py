@@ -35,6 +35,15 @@ def test_those_that_ram_would_not_keep_never_cross_the_link(mixture, bind):
     assert saved.link_bytes < plain.link_bytes * 0.7
 
 
+def test_a_pass_in_slices_gets_the_same_weights(mixture, bind):
+    put(mixture, *bind("A"))
+    tokens = TOKENS * 2
+    with load(mixture, "cpu", rows=20, source="buffered") as plain:
+        expected = prefill_then_decode(plain, tokens, 0)
+    with load(mixture, "cpu", rows=60, slice_rows=20, experts=LANDING, source="p2p", jitter_us=200) as sliced:
+        np.testing.assert_array_equal(prefill_then_decode(sliced, tokens, 0), expected)
+
+
 def test_a_damaged_one_fails_the_pass_and_the_next_is_right(mixture, bind):
     (drive,) = bind("A")
     put(mixture, drive)
