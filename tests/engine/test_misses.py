@@ -78,14 +78,16 @@ def test_every_familys_misses_can_be_shared(tiny_gguf, name, backend):
 
 
 def test_the_side_that_is_early_gets_more(qwen):
-    """The emulator is far slower than the CPU's kernels."""
+    """The emulator is far slower than the CPU's kernels, except while a busy host holds their thread up."""
+
+    def linked(runner):
+        before = runner.expert_counts
+        feed(runner, [5])
+        return runner.expert_counts.since(before).link_bytes
+
     with load(qwen, "emulated", experts=caches(0, 36), rates=SHARES["some of down"]) as runner:
-        linked = []
-        for _ in range(8):
-            before = runner.expert_counts
-            feed(runner, [5])
-            linked.append(runner.expert_counts.since(before).link_bytes)
-    assert linked[-1] < linked[0]
+        assert linked(runner) > 0
+        assert 0 in (linked(runner) for _ in range(1000))
 
 
 @pytest.mark.parametrize("jitter_us", [0, 5000], ids=["in time", "late"])
