@@ -18,9 +18,7 @@ class LogitReader {
   void expect(const float* logits) { logits_ = logits; }
 
   // The last operation of a pass, or of a slice of one that so many rows with logits precede.
-  void find_best(int first = 0) {
-    executor_.find_best(logits_ + first * vocab_size_, best_.as<int>() + first);
-  }
+  void find_best(int first) { executor_.find_best(logits_ + first * vocab_size_, best_.as<int>() + first); }
   // Between queueing a pass and waiting for it: queues its draws behind it. What goes wrong is left for
   // drawn() to throw, so that the pass itself ends well.
   void queue_draws(const DrawSource& source, std::span<const int> logit_rows);

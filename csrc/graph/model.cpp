@@ -16,7 +16,7 @@ Footprint Model::footprint(const Device& device, const Network& network, const L
                            const MatrixLayout& embedding) {
   const Sizes sizes(network, limits, device);
   const Demands& demands = sizes.demands;
-  // A pass's description is held twice: as it was built, and in slices or where the device reads it.
+  // A pass's description is held as it was built, in its slices if it has any, and where the device reads it.
   const size_t row_bytes =
       demands.rotations * sizeof(Rotation) + kMaskWords * 4 + 32 * (1 + demands.groups.size());
   const size_t table_bytes = size_t(lesser(kMaxSequences, demands.max_rows)) *
@@ -258,9 +258,9 @@ void Model::finish_chain() {
   chain_.clear();
 }
 
-void Model::end_steps(const Pass& pass) {
+void Model::end_steps(const Pass& pass, int first_logit_row) {
   finish_chain();
-  if (!pass.logit_rows.empty()) reader_.find_best();
+  if (!pass.logit_rows.empty()) reader_.find_best(first_logit_row);
 }
 
 void Model::run_steps(const Pass& pass, const SharedAttention& attention,

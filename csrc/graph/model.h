@@ -118,7 +118,7 @@ class Model {
   void execute(Pass& pass, const SharedAttention& attention, std::span<const Program::Step> steps,
                bool may_repeat, const std::function<void()>& operations, const DrawSource& draws);
   void finish_chain();
-  void end_steps(const Pass& pass);
+  void end_steps(const Pass& pass, int first_logit_row = 0);
   // The last formulas are held back until finish_chain(), since the next layer's first may join them.
   void run_steps(const Pass& pass, const SharedAttention& attention, std::span<const Program::Step> steps);
   void project(const Pass& pass, const Projection& projection);

@@ -28,12 +28,6 @@ std::vector<Row> rows_of(std::span<const Row> rows, RowRange slice) {
   return own;
 }
 
-template <class Kind>
-bool has(std::span<const Program::Step> steps) {
-  return std::ranges::any_of(steps,
-                             [](const Program::Step& step) { return std::holds_alternative<Kind>(step); });
-}
-
 }  // namespace
 
 struct Model::PassSlice {
@@ -69,15 +63,14 @@ void Model::run_slice(PassSlice& slice, std::span<const Program::Step> steps, bo
   Pass& pass = slice.pass;
   pass.embeddings.clear();
   // There is room for the rows that one slice looks up.
-  if (has<Embedding>(steps) || has<TableRows>(steps)) find_embeddings(pass, slice.rows);
-  if (has<TableRows>(steps)) table_->start(pass, slice.rows);
+  if (Program::has<Embedding, TableRows>(steps)) find_embeddings(pass, slice.rows);
+  if (Program::has<TableRows>(steps)) table_->start(pass, slice.rows);
   activations_.start_at(slice.origin);
   mixture_->begin_slice({slice.origin.row, pass.size()});
   const SharedAttention attention(pass, sizes_.state, state_.pages(), nullptr, 0);
   const auto operations = [&] {
     run_steps(pass, attention, steps);
-    finish_chain();
-    if (ends && !pass.logit_rows.empty()) reader_.find_best(slice.origin.logit_row);
+    ends ? end_steps(pass, slice.origin.logit_row) : finish_chain();
   };
   executor_->run(pass, false, operations, meanwhile);
   activations_.start_at({});

@@ -191,9 +191,7 @@ bool Program::streams(std::span<const Step> steps) {
 }
 
 bool Program::is_resident(std::span<const Step> steps) {
-  return !streams(steps) && std::ranges::none_of(steps, [](const Step& step) {
-    return std::holds_alternative<Route>(step) || std::holds_alternative<TableRows>(step);
-  });
+  return !streams(steps) && !has<Route, TableRows>(steps);
 }
 
 }  // namespace ntx

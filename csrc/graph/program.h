@@ -38,6 +38,11 @@ struct Program {
   // Whether they compute all their weights where those lie, and need nothing of the host.
   static bool is_resident(std::span<const Step> steps);
   static bool streams(std::span<const Step> steps);
+  template <class... Kinds>
+  static bool has(std::span<const Step> steps) {
+    return std::ranges::any_of(steps,
+                               [](const Step& step) { return (std::holds_alternative<Kinds>(step) || ...); });
+  }
 
   std::vector<Step> steps;
   std::vector<int> starts;

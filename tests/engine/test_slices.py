@@ -25,19 +25,17 @@ from ntx.sizes import MIB
 from tests.engine.backends import DEVICES, GPU, load, selecting
 from tests.engine.conversation import Conversation
 from tests.engine.test_loans import in_passes_of
+from tests.engine.test_misses import MIXTURES
 from tests.engine.test_mixtures import CACHES, RESIDENT, caches
 
 TOKENS = np.random.default_rng(0).integers(0, 256, 200).tolist()
 SLICE = 20
-MIXTURES = [name for name, each in known_families().items() if each.tiny.sizes.experts]
 EMULATED_IN_FULL = ["cpu", pytest.param("emulated", marks=pytest.mark.full), GPU]
 
 
 @pytest.fixture(scope="module", params=MIXTURES)
-def any_mixture(request, tmp_path_factory):
-    family, path = known_families()[request.param], tmp_path_factory.mktemp("slices") / "model.gguf"
-    write_random(blueprint_of("tiny", family, family.tiny), path, "F16")
-    return path
+def any_mixture(request, tiny_gguf):
+    return tiny_gguf(request.param, "F16")
 
 
 @pytest.fixture(scope="module")
