@@ -39,6 +39,11 @@ NTX_INLINE constexpr T greater(T a, T b) {
   return a < b ? b : a;
 }
 
+// So many are set: none for a negative count, and all for a large one.
+NTX_INLINE constexpr uint32_t lowest_bits(int count) {
+  return count >= 32 ? ~0u : (1u << greater(count, 0)) - 1;
+}
+
 NTX_INLINE float sigmoid(float x) {
 #ifdef __CUDA_ARCH__
   return __fdividef(1, 1 + __expf(-x));  // an exact division is a call, which holds up the loads behind it

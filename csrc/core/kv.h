@@ -42,6 +42,12 @@ struct KvShape {
   NTX_INLINE int tile_offset(int kv_head, bool of_values) const {
     return ((of_values ? value_heads() : 0) + kv_head) * tile_bytes();
   }
+  // The same where attention reads, which is never blocks. That spares a kernel the divisions.
+  NTX_INLINE int attended_offset(int kv_head, bool of_values) const {
+    KvShape plain = *this;
+    plain.block = 0;
+    return plain.tile_offset(kv_head, of_values);
+  }
   NTX_INLINE size_t layer_bytes() const { return size_t(tiles()) * tile_bytes(); }
   NTX_INLINE uint16_t* scales(uint8_t* tile) const {
     return reinterpret_cast<uint16_t*>(tile + tile_values());
@@ -57,6 +63,7 @@ NTX_INLINE int8_t quantize_kv(float value, float peak) {
 // Where a group of layers has one page.
 class PageAddress {
  public:
+  PageAddress() = default;
   // All of them, one after another.
   static PageAddress of_layers(uint8_t* first) { return PageAddress(reinterpret_cast<uintptr_t>(first)); }
   // A copy that is made anew for each layer.

@@ -49,6 +49,15 @@ struct RowView {
     const int bit = other - trunk;
     return (masks[mask + bit / 32] >> (bit % 32)) & 1;
   }
+  // The same for 32 slots, as bits.
+  NTX_INLINE uint32_t seen_from(int start, const uint32_t* masks) const {
+    uint32_t seen = lowest_bits(trunk - start);
+    if (const int bit = start - trunk; mask != kNoMask && bit > -32) {
+      const auto word = [&](int at) { return unsigned(at) < kMaskWords ? masks[mask + at] : 0; };
+      seen |= uint32_t((uint64_t(word((bit >> 5) + 1)) << 32 | word(bit >> 5)) >> (bit & 31));
+    }
+    return seen & lowest_bits(slot + 1 - start) & ~lowest_bits(first - start);
+  }
 };
 
 struct Rotation {

@@ -5,14 +5,12 @@
 // Split (decode): there are only 16 queries, so the keys are shared out over warps and over blocks.
 // Chained (exact, for any number of rows): tiled, with the keys in the chains of chains.cuh.
 #include "cuda/attention_heads.cuh"
+#include "cuda/attention_steps.cuh"
 #include "cuda/sliced_attention.h"
-#include "quant/words.h"
 
 namespace ntx::cuda {
 namespace {
 
-constexpr int kWarps = 4;
-constexpr int kThreads = kWarps * kWarp;
 constexpr int kBlocksPerMultiprocessor = 2;
 
 // A warp for each head of each row. Queries are rotated in place.
@@ -31,15 +29,9 @@ __global__ void __launch_bounds__(kThreads) rotate_kernel(const AttentionArgumen
   }
 }
 
-// Two of the four int8 in `quants`, as halves times `scales`. Under the exponent of 1024, a byte is an
-// integer.
-__device__ __forceinline__ uint32_t widen_pair(uint32_t quants, uint32_t selector, uint32_t scales) {
-  const uint32_t raised = pick_bytes(quants ^ 0x80808080u, 0x64646464u, selector);
-  return fused_halves(subtract_halves(raised, 0x64806480u), scales, 0);
-}
-
-// Quantised keys and values become halves only in the MMAs' operands. A lane then has other elements of a
-// head than the MMA's layout says, which the order of the queries and of the results makes up for.
+// Where each warp has keys of its own, quantised ones become halves only in the MMAs' operands. A lane then
+// has other elements of a head than the MMA's layout says, which the order of the queries and of the results
+// makes up for. Where all warps read the same keys, they share the work of widening them.
 template <int Size, bool Split, bool Quantized>
 class BlockAttention : Task<Size> {
   using Base = Task<Size>;
@@ -51,22 +43,22 @@ class BlockAttention : Task<Size> {
   static constexpr int kKeys = Split ? (Quantized ? 128 : 64) : (Size > 128 ? 32 : 64);
 
  private:
-  static constexpr int kKeyBytes = Quantized ? Size : 2 * Size;
-  static constexpr int kPitch = kKeyBytes + 16;  // of a key in shared memory, padded against conflicts
-  static constexpr int kScales = Quantized ? Size / KvShape::kGroup : 0;  // of a key; they follow all keys
-  static constexpr int kStepBytes = kKeys * (kPitch + 2 * kScales);
+  static constexpr bool kPacked = Quantized && Split, kWidened = Quantized && !Split;
+  using Fetcher = StepFetcher<Size, kKeys, Quantized>;
+  using Read = StepLayout<Size, kKeys, kPacked>;  // by the MMAs
+  static constexpr int kStepsBytes = 2 * Fetcher::kBytes + kWidened * Read::kBytes;
   static constexpr int kWarpKeys = Split ? kKeys / kWarps : kKeys;
   static constexpr int kQueryPitch = Size + 8;
-  static_assert(!Split || kWarps * kQueries * sizeof(Part<Size>) <= 2 * kStepBytes);
+  static_assert(!Split || kWarps * kQueries * sizeof(Part<Size>) <= kStepsBytes + kQueries * kQueryPitch * 4);
 
  public:
-  // Keys, values, then queries if the block rotates them.
+  // Keys, values, either of those widened, then queries if the block rotates them.
   static constexpr size_t shared_bytes(bool rotates) {
-    return 2 * kStepBytes + (rotates ? kQueries * kQueryPitch * 4 : 0);
+    return kStepsBytes + (rotates ? kQueries * kQueryPitch * 4 : 0);
   }
 
   __device__ __forceinline__ explicit BlockAttention(const AttentionArguments& arguments)
-      : Base(arguments, kKeys, Split ? gridDim.z : 1) {}
+      : Base(arguments, kKeys, Split ? gridDim.z : 1), fetcher_(arguments, first_seen_, last_) {}
 
   __device__ __forceinline__ void run() {
     const int first_step = this->skipped_ + (Split ? blockIdx.z : 0) * this->split_steps_,
@@ -112,7 +104,10 @@ class BlockAttention : Task<Size> {
   // Fetches the first step and loads the queries. If `fused`, it rotates them too, and the block that
   // `has_last_step` stores the row's own key and value.
   __device__ __forceinline__ void start(int step, int end_step, bool fused, bool has_last_step, bool warms) {
-    const auto fetch_first = [&] { fetch(false, step, end_step), fetch(true, step, end_step); };
+    const auto first = fetcher_.locate(step);
+    const auto fetch_first = [&] {
+      fetcher_.fetch(false, first, end_step), fetcher_.fetch(true, first, end_step);
+    };
     // Then earlier passes wrote all keys but the row's own.
     const bool early = fused && arguments_.plan.staged_count == 0;
     if (early) {
@@ -120,7 +115,7 @@ class BlockAttention : Task<Size> {
       const float* norm = warp_index() == 0 ? arguments_.attention.query_norm : arguments_.attention.key_norm;
       if (norm && warp_index() < 2) prefetch(norm + lane_index() * Size / kWarp);
     } else if (warms && step < end_step) {
-      warm(step);
+      fetcher_.warm(first);
     }
     await_inputs();
     const bool has_own_key = fused && step + 1 == steps_;
@@ -135,22 +130,26 @@ class BlockAttention : Task<Size> {
   }
 
   __device__ __forceinline__ void take_step(int step, int next, int end_step) {
+    const auto coming = fetcher_.locate(next);
+    const auto with_step = [&](bool of_values, auto use) {
+      await_copies<1>();
+      __syncthreads();
+      kWidened ? fetcher_.widen(of_values, step, operands(of_values)) : use();
+      __syncthreads();
+      fetcher_.fetch(of_values, coming, end_step);
+      if (kWidened) use();
+    };
     float scores[kWarpKeys / 8][4] = {};
-    await_copies<1>();
-    __syncthreads();
-    score(scores);
-    __syncthreads();
-    fetch(false, next, end_step);
+    with_step(false, [&] { score(scores); });
     weigh(scores, step * kKeys + first_key());
-    await_copies<1>();
-    __syncthreads();
-    add_values(scores, step * kKeys + first_key());
-    __syncthreads();
-    fetch(true, next, end_step);
+    with_step(true, [&] { add_values(scores, step * kKeys + first_key()); });
   }
 
-  static __device__ __forceinline__ uint8_t* keys() { return shared_memory(); }
-  static __device__ __forceinline__ uint8_t* values() { return shared_memory() + kStepBytes; }
+  static __device__ __forceinline__ uint8_t* operands(bool of_values) {
+    return kWidened ? shared_memory() + 2 * Fetcher::kBytes : Fetcher::place(of_values);
+  }
+  static __device__ __forceinline__ uint8_t* keys() { return operands(false); }
+  static __device__ __forceinline__ uint8_t* values() { return operands(true); }
   static __device__ __forceinline__ int first_key() { return Split ? warp_index() * kWarpKeys : 0; }
   // A lane has two queries, eight apart.
   static __device__ __forceinline__ int own_query(int half) {
@@ -162,44 +161,12 @@ class BlockAttention : Task<Size> {
            head_of(query) * shape.query_stride();
   }
 
-  // Slots that no row sees become zeros: they may have no page, and what they hold need not even be finite.
-  __device__ __forceinline__ void fetch(bool of_values, int step, int end_step) const {
-    constexpr int kUnits = kKeyBytes / 16, kKeysAtOnce = kThreads / kUnits;
-    uint8_t* to = of_values ? values() : keys();
-    if (step < end_step) {
-      NTX_UNROLL for (int page = 0; page < kKeys / kPageSize; ++page) {
-        const int first = step * kKeys + page * kPageSize;
-        const uint8_t* from =
-            arguments_.tile(last_, greater(first_seen_, lesser(first, last_.slot)), blockIdx.y, of_values) +
-            16 * threadIdx.x;
-        NTX_UNROLL for (int at = 0; at < kPageSize; at += kKeysAtOnce) {
-          const int key = at + threadIdx.x / kUnits;
-          copy_async(to + (page * kPageSize + key) * kPitch + threadIdx.x % kUnits * 16,
-                     from + at * kKeyBytes, first + key >= first_seen_ && first + key <= last_.slot);
-        }
-        constexpr int kScaleBytes = kPageSize * 2 * kScales;
-        if (int(16 * threadIdx.x) < kScaleBytes)
-          copy_async(to + kKeys * kPitch + page * kScaleBytes + 16 * threadIdx.x, from + kPageSize * Size,
-                     true);
-      }
-    }
-    commit_copies();
-  }
-
-  // Brings a step to L2, which is safe while an earlier kernel still writes some of it.
-  __device__ __forceinline__ void warm(int step) const {
-    for (int tile = 0; tile < 2 * kKeys / kPageSize; ++tile) {
-      const int slot = greater(first_seen_, lesser(step * kKeys + tile / 2 * kPageSize, last_.slot));
-      prefetch_all(arguments_.tile(last_, slot, blockIdx.y, tile % 2), kPageSize * kKeyBytes);
-    }
-  }
-
   // The scales of one of the warp's keys, two to a word.
   struct alignas(Size / 16) Scales {
     uint32_t words[Size / 64];
   };
   static __device__ __forceinline__ Scales load_scales(const uint8_t* step, int key) {
-    return reinterpret_cast<const Scales*>(step + kKeys * kPitch)[first_key() + key];
+    return reinterpret_cast<const Scales*>(step + Read::kScalesAt)[first_key() + key];
   }
   static __device__ __forceinline__ uint32_t pair_scales(const Scales& low, const Scales& high, int group) {
     return pick_bytes(low.words[group / 2], high.words[group / 2], group % 2 ? 0x7632 : 0x5410);
@@ -207,7 +174,7 @@ class BlockAttention : Task<Size> {
 
   // Lanes past the last query repeat it.
   __device__ __forceinline__ void load_queries(bool rotate) {
-    float* rotated = reinterpret_cast<float*>(shared_memory() + 2 * kStepBytes);
+    float* rotated = reinterpret_cast<float*>(shared_memory() + kStepsBytes);
     if (rotate) {
       const Rotator<Size> rotator(arguments_, tile_.first, arguments_.attention.query_norm);
       const auto finish = [&](int query, const typename Rotator<Size>::Head& head) {
@@ -228,7 +195,7 @@ class BlockAttention : Task<Size> {
       views_[half] = rotate ? last_ : arguments_.plan.rows[row_of(query)];
       const float* from = rotate ? rotated + query * kQueryPitch : input(query);
       NTX_UNROLL for (int i = 0; i < Size / 8; ++i) {
-        const int pair = Quantized ? i / 2 * 8 + lane_index() % 4 * 2 + i % 2 : 4 * i + lane_index() % 4;
+        const int pair = kPacked ? i / 2 * 8 + lane_index() % 4 * 2 + i % 2 : 4 * i + lane_index() % 4;
         const float2 two = reinterpret_cast<const float2*>(from)[pair];
         query_pairs_[half][i] = pack_halves(two.x * scale, two.y * scale);
       }
@@ -236,15 +203,15 @@ class BlockAttention : Task<Size> {
   }
 
   __device__ __forceinline__ void score(float (&scores)[kWarpKeys / 8][4]) const {
-    const uint8_t* own = keys() + (first_key() + lane_index() % 8) * kPitch + lane_index() / 8 * 16;
+    const unsigned own = Read::offset(first_key() + lane_index() % 8, lane_index() / 8);
     const auto &upper = query_pairs_[0], &lower = query_pairs_[1];
     const auto add = [&](int octet, int i, uint32_t first, uint32_t second) {
       mma(scores[octet], upper[i], lower[i], upper[i + 1], lower[i + 1], first, second);
     };
-    NTX_UNROLL for (int at = 0; at < kKeyBytes; at += 64) {
+    NTX_UNROLL for (int at = 0; at < Read::kKeyBytes; at += 64) {
       NTX_UNROLL for (int octet = 0; octet < kWarpKeys / 8; ++octet) {
-        const uint4 k = load_matrices<false>(own + octet * 8 * kPitch + at);
-        if constexpr (Quantized) {
+        const uint4 k = load_matrices<false>(keys() + Read::beyond(own, octet, at / 16));
+        if constexpr (kPacked) {
           const Scales scales = load_scales(keys(), octet * 8 + lane_index() / 4);
           const uint32_t quants[] = {k.x, k.y, k.z, k.w};
           NTX_UNROLL for (int i = 0; i < 4; ++i) {
@@ -264,10 +231,8 @@ class BlockAttention : Task<Size> {
     NTX_UNROLL for (int half = 0; half < 2; ++half) {
       const auto score = [&](int i) -> float& { return scores[i / 2][2 * half + i % 2]; };
       if (first_slot < views_[half].first || first_slot + kWarpKeys > views_[half].trunk) {
-        NTX_UNROLL for (int i = 0; i < kWarpKeys / 4; ++i) {
-          const int slot = first_slot + i / 2 * 8 + lane_index() % 4 * 2 + i % 2;
-          if (!views_[half].sees(slot, arguments_.pass.masks)) score(i) = -INFINITY;
-        }
+        NTX_UNROLL for (int at = 0; at < kWarpKeys; at += 32)
+            hide_unseen(half, scores, at, views_[half].seen_from(first_slot + at, arguments_.pass.masks));
       }
       if (const BlockChoice& selection = arguments_.attention.selection; selection.bits) {
         const int row = row_of(lesser(own_query(half), queries_ - 1));
@@ -282,21 +247,20 @@ class BlockAttention : Task<Size> {
   }
 
   __device__ __forceinline__ void add_values(const float (&weights)[kWarpKeys / 8][4], int first_slot) {
-    const uint8_t* own = values() + (first_key() + lane_index() % 16) * kPitch + lane_index() / 16 * 16;
+    const unsigned own = Read::offset(first_key() + lane_index() % 16, lane_index() / 16);
     NTX_UNROLL for (int octet = 0; octet < kWarpKeys / 8; octet += 2) {
       const auto pair = [&](int i) {
         return pack_halves(weights[octet + i / 2][i % 2 * 2], weights[octet + i / 2][i % 2 * 2 + 1]);
       };
       const uint32_t a0 = pair(0), a1 = pair(1), a2 = pair(2), a3 = pair(3);
-      if constexpr (Quantized) {
+      if constexpr (kPacked) {
         Scales scales[4];  // of this lane's keys
         NTX_UNROLL for (int i = 0; i < 4; ++i) {
           const int key = (octet + i / 2) * 8 + lane_index() % 4 * 2 + i % 2;
-          const bool fetched = first_slot + key >= first_seen_ && first_slot + key <= last_.slot;
-          scales[i] = fetched ? load_scales(values(), key) : Scales{};
+          scales[i] = fetcher_.is_seen(first_slot + key) ? load_scales(values(), key) : Scales{};
         }
-        NTX_UNROLL for (int group = 0; group < kScales; ++group) {
-          const uint4 v = load_matrices<true>(own + octet * 8 * kPitch + group * 32);
+        NTX_UNROLL for (int group = 0; group < Read::kScales; ++group) {
+          const uint4 v = load_matrices<true>(values() + Read::beyond(own, octet, 2 * group));
           const uint32_t early = pair_scales(scales[0], scales[1], group),
                          late = pair_scales(scales[2], scales[3], group);
           NTX_UNROLL for (int i = 0; i < 4; ++i) {  // the even and the odd elements of two runs of sixteen
@@ -307,7 +271,7 @@ class BlockAttention : Task<Size> {
         }
       } else {
         NTX_UNROLL for (int i = 0; i < Size / 8; i += 2) {
-          const uint4 v = load_matrices<true>(own + octet * 8 * kPitch + i * 16);
+          const uint4 v = load_matrices<true>(values() + Read::beyond(own, octet, i));
           mma(sums_[i], a0, a1, a2, a3, v.x, v.y);
           mma(sums_[i + 1], a0, a1, a2, a3, v.z, v.w);
         }
@@ -319,7 +283,7 @@ class BlockAttention : Task<Size> {
   template <class Visit>
   __device__ __forceinline__ void each_pair(int half, Visit visit) const {
     NTX_UNROLL for (int i = 0; i < Size / 8; ++i) {
-      if constexpr (Quantized) {
+      if constexpr (kPacked) {
         visit(i / 2 * 8 + lane_index() % 4 * 2 + i % 2,
               float2{sums_[i / 2 * 2][2 * half + i % 2], sums_[i / 2 * 2 + 1][2 * half + i % 2]});
       } else {
@@ -360,6 +324,7 @@ class BlockAttention : Task<Size> {
     }
   }
 
+  const Fetcher fetcher_;
   RowView views_[2];
   uint32_t query_pairs_[2][Size / 8];
   float sums_[Size / 8][4] = {};

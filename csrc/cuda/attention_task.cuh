@@ -6,6 +6,8 @@
 namespace ntx::cuda {
 namespace {
 
+constexpr int kWarps = 4;
+constexpr int kThreads = kWarps * kWarp;
 constexpr int kQueries = 16;     // in a warp
 constexpr int kPartsAtOnce = 4;  // that a warp joins, with all their loads in flight
 constexpr int kMaxSplits = kPartsAtOnce * kWarp;
@@ -19,7 +21,7 @@ struct AttentionArguments {
 
   __device__ __forceinline__ uint8_t* tile(const RowView& view, int slot, int kv_head, bool of_values) const {
     return pass.pages[view.table + slot / kPageSize].layer(attention.layer_offset) +
-           attention.shape.tile_offset(kv_head, of_values);
+           attention.shape.attended_offset(kv_head, of_values);
   }
 };
 

@@ -16,17 +16,14 @@ __global__ void join_kernel(const __grid_constant__ JoinArguments arguments) {
   const int size = blockDim.x;
   ChainJoin joined;
   float sum = 0;
-  constexpr int kAtOnce = 16;  // with all their loads in flight
-  for (int first = 0; first < chains.count; first += kAtOnce) {
-    float2 softmaxes[kAtOnce];
-    float sums[kAtOnce];
-    NTX_UNROLL for (int i = 0; i < kAtOnce; ++i) {
-      const float* part = chains.part(attention, query, lesser(first + i, chains.count - 1));
-      softmaxes[i] = *reinterpret_cast<const float2*>(part + size), sums[i] = part[threadIdx.x];
-    }
-    NTX_UNROLL for (int i = 0; i < kAtOnce; ++i) {
-      if (first + i < chains.count) sum = joined.add(softmaxes[i].x, softmaxes[i].y).join(sum, sums[i]);
-    }
+  float2 softmaxes[Chains::kMost];
+  float sums[Chains::kMost];
+  NTX_UNROLL for (int i = 0; i < Chains::kMost; ++i) {
+    const float* part = chains.part(attention, query, lesser(i, chains.count - 1));
+    softmaxes[i] = *reinterpret_cast<const float2*>(part + size), sums[i] = part[threadIdx.x];
+  }
+  NTX_UNROLL for (int i = 0; i < Chains::kMost; ++i) {
+    if (i < chains.count) sum = joined.add(softmaxes[i].x, softmaxes[i].y).join(sum, sums[i]);
   }
   attention.out[query.place(attention) * size + threadIdx.x] =
       sum * query.final_factor(attention, joined.peak, joined.total, threadIdx.x == 0);

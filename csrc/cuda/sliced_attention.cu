@@ -27,7 +27,7 @@ struct SlicedArguments {
 
   __device__ __forceinline__ uint8_t* tile(const RowView& view, int slot, int kv_head, bool of_values) const {
     return pass.pages[view.table + slot / kPageSize].layer(attention.layer_offset) +
-           attention.shape.tile_offset(kv_head, of_values);
+           attention.shape.attended_offset(kv_head, of_values);
   }
 };
 
@@ -265,14 +265,11 @@ class SlicedAttention {
   // Turns the scores of the keys that a query sees into weights.
   __device__ __forceinline__ void weigh(float (&scores)[kPageSize / 8][4], int first_slot) {
     NTX_UNROLL for (int half = 0; half < 2; ++half) {
-      const auto score = [&](int i) -> float& { return scores[i / 2][2 * half + i % 2]; };
       if (Kind == Keys::kListed || first_slot < views_[half].first ||
           first_slot + kPageSize > views_[half].trunk) {
-        NTX_UNROLL for (int i = 0; i < kScores / 2; ++i) {
-          const int slot = first_slot + i / 2 * 8 + lane_index() % 4 * 2 + i % 2;
-          if (Kind == Keys::kListed ? slot >= listed() : !views_[half].sees(slot, arguments_.pass.masks))
-            score(i) = -INFINITY;
-        }
+        hide_unseen(half, scores, 0,
+                    Kind == Keys::kListed ? lowest_bits(listed() - first_slot)
+                                          : views_[half].seen_from(first_slot, arguments_.pass.masks));
       }
       soften(half, scores, sums_, peaks_[half], totals_[half]);
     }

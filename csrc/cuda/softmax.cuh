@@ -7,6 +7,17 @@ namespace ntx::cuda {
 
 constexpr float kNoPeak = -1e30f;  // finite, so that a step with nothing visible changes nothing
 
+// Of a query's scores from key `first` on, 32 at most, keeps those whose bit is set.
+template <int ScoreOctets>
+__device__ __forceinline__ void hide_unseen(int half, float (&scores)[ScoreOctets][4], int first,
+                                            uint32_t seen) {
+  constexpr int kScores = 2 * lesser(ScoreOctets, 4);
+  seen >>= lane_index() % 4 * 2;
+  NTX_UNROLL for (int i = 0; i < kScores; ++i) {
+    if (!(seen >> (i / 2 * 8 + i % 2) & 1)) scores[first / 8 + i / 2][2 * half + i % 2] = -INFINITY;
+  }
+}
+
 // Turns a query's scores into weights, and fades what has been summed so far if the peak has risen. A lane's
 // MMA results are of two queries, and `half` says which.
 template <int ScoreOctets, int SumOctets>
