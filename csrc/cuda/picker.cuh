@@ -45,10 +45,12 @@ class Picker {
   }
 
  private:
+  static constexpr int kAtOnce = 8;  // loads in flight
+  static constexpr int kTaken = -1;  // the bits of a rank that is below all others
+
   // Returns zero, or NaN if a logit is not finite.
   __device__ __forceinline__ float score(const float* logits, bool by_logits) const {
     float peak = -INFINITY, fault = 0, total = 0;
-    constexpr int kAtOnce = 8;  // loads in flight
     for (int first = lane_index(); first < experts_; first += kAtOnce * kWarp) {
       float loaded[kAtOnce];
       NTX_UNROLL for (int i = 0; i < kAtOnce; ++i) loaded[i] =
@@ -65,6 +67,7 @@ class Picker {
       for (int i = lane_index(); i < experts_; i += kWarp) total += scores_[i] = expf(scores_[i] - peak);
       total = warp_sum(total);
     }
+#pragma unroll 4
     for (int i = lane_index(); i < experts_; i += kWarp) {
       if (!as_given) scores_[i] = softmax ? scores_[i] / total : 1 / (1 + expf(-scores_[i]));
       ranks_[i] =
@@ -95,18 +98,21 @@ class Picker {
     __syncwarp();
   }
 
-  // Of equals, the earlier wins. One that is taken has NaN for its rank.
+  // Of equals, the earlier wins.
   __device__ __forceinline__ int take_best() const {
-    float best = -INFINITY;
-    int found = INT_MAX;
-    for (int i = lane_index(); i < experts_; i += kWarp) {
-      if (ranks_[i] > best || (ranks_[i] == best && found == INT_MAX)) best = ranks_[i], found = i;
+    int best = INT_MAX, found = INT_MAX;
+    for (int first = lane_index(); first < experts_; first += kAtOnce * kWarp) {
+      NTX_UNROLL for (int i = 0; i < kAtOnce; ++i) {
+        const int expert = first + i * kWarp;
+        const int bits = expert < experts_ ? __float_as_int(ranks_[expert]) : kTaken;
+        // Integers that fall as the floats rise take one instruction to compare across the warp.
+        const int key = bits < 0 ? bits & INT_MAX : -bits;
+        if (key < best) best = key, found = expert;
+      }
     }
-    // Integers that fall as the floats rise take one instruction to compare across the warp.
-    const int bits = __float_as_int(best + 0.0f), key = bits < 0 ? bits & INT_MAX : -bits;
     const int expert =
-        __reduce_min_sync(kAllLanes, key == __reduce_min_sync(kAllLanes, key) ? found : INT_MAX);
-    if (expert == found) ranks_[expert] = NAN;
+        __reduce_min_sync(kAllLanes, best == __reduce_min_sync(kAllLanes, best) ? found : INT_MAX);
+    if (expert == found) ranks_[expert] = bits_as<float>(kTaken);
     return expert;
   }
 
