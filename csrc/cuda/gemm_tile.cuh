@@ -28,13 +28,17 @@ NTX_INLINE unsigned fragment_index(unsigned octet, unsigned step, unsigned steps
 }
 
 // How a warp's weight rows wait in shared memory: whole blocks, for one step or two.
-template <class F>
+//
+// A copy that shifts a sector of 32 bytes by half of its size fetches it twice. Where that would set the
+// speed, rows keep their place in their `Sectors`, if the format's wide loads allow it without conflicts.
+template <class F, bool Sectors = false>
 struct Staging {
   static constexpr int kWeights = greater(F::kWeights, kDepth);
   static constexpr int kSteps = kWeights / kDepth;
   static constexpr int kBytes = kWeights / F::kWeights * F::kBytes;
-  // Room to start anywhere in 16 bytes, and an odd number of those units, against bank conflicts.
-  static constexpr int kPitch = ceil_div(kBytes + (F::kAlign == 16 ? 0 : 16), 16) / 2 * 32 + 16;
+  static constexpr int kUnit = Sectors && F::kQuantized && F::kAlign == 16 ? 32 : 16;
+  // Room to start anywhere in a unit, and an odd number of units, against bank conflicts.
+  static constexpr int kPitch = (ceil_div(kBytes + (F::kAlign == kUnit ? 0 : 16), kUnit) | 1) * kUnit;
 };
 
 template <class F>
@@ -69,8 +73,11 @@ __device__ __forceinline__ void unpack_halves(const uint8_t* row, unsigned index
 //
 // Address arithmetic starts from opaque values, or the compiler would move it out of the loop, where it does
 // not fit the registers.
-template <int Rows>
+template <int Rows, bool Sectors = false>
 struct WeightRows {
+  template <class F>
+  using Staging = gemm::Staging<F, Sectors>;
+
   const uint8_t* tile;     // the block's first row, which is aligned
   uint32_t offsets[Rows];  // from there; rows past the matrix repeat its last one
   int width;
@@ -82,11 +89,12 @@ struct WeightRows {
   }
   template <class F>
   __device__ __forceinline__ int skew(int i, unsigned step) const {
-    return F::kAlign == 16 ? 0 : offset<F>(i, step) % 16;
+    return F::kAlign == Staging<F>::kUnit ? 0 : offset<F>(i, step) % Staging<F>::kUnit;
   }
   template <class F>
   __device__ __forceinline__ uint8_t* stage(int i, unsigned lane) const {
-    return shared_memory() + warp_stage + (lane / 4 + 8 * i) * Staging<F>::kPitch;
+    const unsigned place = Staging<F>::kUnit == 16 ? lane / 4 + 8 * i : lane / 4 * Rows + i;
+    return shared_memory() + warp_stage + place * Staging<F>::kPitch;
   }
 
   template <class F>
