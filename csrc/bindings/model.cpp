@@ -173,6 +173,7 @@ void bind_model(py::module_& module) {
           "accept",
           [](Model& model, const std::vector<std::pair<int, int>>& accepted) { model.accept(accepted); },
           py::call_guard<py::gil_scoped_release>())
+      .def("empty_page", &Model::empty_page)
       .def("bytes_in", &Model::bytes_in)
       .def("save", &copy_place<&Model::save>)
       .def("restore", &copy_place<&Model::restore>)

@@ -71,8 +71,7 @@ ExpertCache::ExpertCache(Device& device, Source& source, const ExpertLayout& lay
   for (const ExpertPool& plan : layout.options.pools) {
     reads_drive_ |= size_t(plan.device_slots + plan.host_slots) < plan.layers.size() * layout.experts;
   }
-  require(reads_drive_ || std::ranges::count(twins_, nullptr, &Twins::in_ram) == 0,
-          "experts are dropped only where others are read from the drive");
+  reads_drive_ |= std::ranges::count(twins_, nullptr, &Twins::in_ram) > 0;
   if (reads_drive_) reader_.emplace(source, layout.stream, trace);
 }
 
@@ -142,6 +141,11 @@ void ExpertCache::release_all() {
   for (const int expert : held_) std::ranges::fill(entries_[expert].held, false);
 }
 
+void ExpertCache::end_pass() {
+  release_all();
+  prospect_ = {};
+}
+
 void ExpertCache::hand_over(ExpertTier from, Slot* closing, Slot* opening) {
   if (opening) opening->closed = false;
   if (!closing) return;
@@ -155,7 +159,7 @@ void ExpertCache::hand_over(ExpertTier from, Slot* closing, Slot* opening) {
 }
 
 void ExpertCache::lend(Executor& executor, Borrower borrower, int loans) {
-  release_all();
+  end_pass();
   for (auto& [lent_to, loan, pool, on_device, in_ram, mirrored] : twins_) {
     if (lent_to != borrower) continue;
     if (loan >= loans && on_device->closed) {
@@ -239,7 +243,10 @@ float ExpertCache::worth_in_ram(int expert) const {
 
 float ExpertCache::worth(ExpertTier tier, const Slot& slot) const {
   if (slot.expert == kNobody) return -2;
-  if (tier == kOnDevice) return usage_.outlook(slot.expert);
+  if (tier == kOnDevice) {
+    const bool is_yet_needed = prospect_.sweeps && slot.expert / layout_.experts > layer_;
+    return usage_.outlook(slot.expert) + (is_yet_needed ? kNeededInThisPass : 0);
+  }
   return entries_[slot.expert].slots[kOnDevice] ? -1 : worth_in_ram(slot.expert);
 }
 
@@ -293,7 +300,7 @@ ExpertCache::Slot* ExpertCache::outranked_by(int expert) {
 }
 
 size_t ExpertCache::trade(Executor& executor, int expert) {
-  release_all();
+  end_pass();
   Slot *from = entries_[expert].slots[kInRam], *to = outranked_by(expert);
   if (!to) return 0;
   const int other = to->expert;

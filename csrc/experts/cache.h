@@ -92,6 +92,7 @@ class ExpertCache {
 
   void hand_over(ExpertTier from, Slot* closing, Slot* opening);
   void release_all();
+  void end_pass();
   void fill(const ExpertPool& plan, Pool& pool, Loader& loader);
   void assign(ExpertTier tier, Slot& slot, int expert);
   void note_move(int expert);

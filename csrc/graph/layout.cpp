@@ -325,9 +325,11 @@ class Checker {
       require(can_stream(), "a GPU needs a ring to stream into");
       lent[loan.matrix] = true;
     }
-    require(!layout_.drops_chunk_loans || layout_.stream.read_slots > 0 ||
-                std::ranges::count(layout_.loans[kLongPass], kAbsent, &Loan::pool) == 0,
-            "a matrix that is left to the drive needs a ring to be read into");
+    for (const Borrower borrower : {kContext, kLongPass}) {
+      require(!layout_.drops(borrower) || layout_.stream.read_slots > 0 ||
+                  std::ranges::count(layout_.loans[borrower], kAbsent, &Loan::pool) == 0,
+              "a matrix that is left to the drive needs a ring to be read into");
+    }
   }
 
   void check_routed(const RoutedLayer& layer) const {

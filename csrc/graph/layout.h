@@ -21,6 +21,9 @@ struct ModelLayout {
   std::array<std::vector<Loan>, kBorrowers> loans;  // in the order in which they are made
   bool drops_chunk_loans = false;                   // what a long pass displaces is left to the drive
 
+  bool drops(Borrower borrower) const {
+    return borrower == kContext ? limits.drops_for_context : drops_chunk_loans;
+  }
   // Null for kAbsent.
   const float* host_vector(int index) const { return index == kAbsent ? nullptr : vectors.at(index).data(); }
   const Embed& embed() const { return std::get<Embed>(network.operations.at(0)); }

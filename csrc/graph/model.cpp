@@ -36,7 +36,7 @@ Footprint Model::footprint(const Device& device, const Network& network, const L
               (limits.helper_threads > 0 ? CpuHelper::bytes(demands, limits.helper_threads) : 0) +
               Mixture::host_bytes(network, limits) +
               Embedder::host_bytes(device, embedding, demands.max_rows) + sizes.state.host_bytes() -
-              sizes.state.spilled_bytes() + ngram_bytes,
+              sizes.state.has_ram * sizes.state.spilled_bytes() + ngram_bytes,
           sizes.recurrent.device_bytes(),
           sizes.recurrent.host_bytes(),
           sizes.longest.end - sizes.own.end};
@@ -49,10 +49,11 @@ Model::Model(std::shared_ptr<Device> device, std::shared_ptr<Source> source, Mod
       layout_(checked_layout(std::move(layout), *device_)),
       sizes_(layout_.network, layout_.limits, *device_),
       loader_(std::in_place, *device_, *source_, layout_.stream.slot_bytes),
-      loans_{Loans(*device_, *loader_, layout_.loan_sizes(kContext), Loans::Terms::kTrade,
+      loans_{Loans(*device_, *loader_, layout_.loan_sizes(kContext),
+                   layout_.drops(kContext) ? Loans::Terms::kDrop : Loans::Terms::kTrade,
                    sizes_.state.host_bytes()),
              Loans(*device_, *loader_, layout_.loan_sizes(kLongPass),
-                   layout_.drops_chunk_loans ? Loans::Terms::kDrop : Loans::Terms::kMirror, sizes_.own.end)},
+                   layout_.drops(kLongPass) ? Loans::Terms::kDrop : Loans::Terms::kMirror, sizes_.own.end)},
       weights_(*device_, layout_, loans_, *loader_),
       embedder_(*device_, *source_, layout_, weights_),
       state_(*device_, loans_[kContext], sizes_.state),
@@ -75,12 +76,13 @@ Model::Model(std::shared_ptr<Device> device, std::shared_ptr<Source> source, Mod
     helper_.emplace(*device_, sizes_.demands, threads, trace_);
   if (mixture_) mixture_->start(*device_, helper_ ? &*helper_ : nullptr);
   select_program(0, 0, 1);
-  reads_drive_ = layout_.matrices[layout_.embed().matrix].rows_c() > 0 ||
+  reads_drive_ = layout_.drops(kContext) || layout_.matrices[layout_.embed().matrix].rows_c() > 0 ||
                  (look_up && layout_.matrices[look_up->matrix].rows_c() > 0) ||
                  (mixture_ && mixture_->reads_drive()) ||
                  std::ranges::any_of(program_->round, [](const Piece& piece) { return !piece.pinned; });
   const bool lends = std::ranges::any_of(loans_, &Loans::count);
-  if (program_->round.empty() && (!lends || layout_.stream.copy_slots == 0)) return;
+  if (program_->round.empty() && (!lends || layout_.stream.copy_slots + layout_.stream.read_slots == 0))
+    return;
   streamer_.emplace(*device_, *source_, layout_.stream, trace_);
   streamer_->start(program_->round);
   for (int i = 0; i < kLayersAhead; ++i) layer_fences_.push_back(device_->create_fence());
@@ -107,11 +109,11 @@ int Model::loans_for(const Pass& pass) {
   return slack_passes_ = 0, most_needed_;
 }
 
-void Model::read_dropped_matrices(int first_loan) {
-  const Loans& loans = loans_[kLongPass];
+void Model::read_dropped_matrices(Borrower borrower, int first_loan) {
+  const Loans& loans = loans_[borrower];
   std::vector<Streamer::Delivery> deliveries;
   for (int loan = first_loan; loan < loans.lent(); ++loan) {
-    const int index = layout_.loans[kLongPass][loan].matrix;
+    const int index = layout_.loans[borrower][loan].matrix;
     if (index == kAbsent) continue;
     const MatrixLayout& matrix = layout_.matrices[index];
     deliveries.push_back({matrix.range(0, matrix.rows_a), loans.on_device(loans.boundary(loan))});
@@ -122,8 +124,11 @@ void Model::read_dropped_matrices(int first_loan) {
 void Model::lend(Borrower borrower, int loans) {
   if (loans == loans_[borrower].lent()) return;
   if (streamer_) streamer_->stop();
-  // First, so that after a failed read they are still lent.
-  if (!loans_[borrower].keeps_weights()) read_dropped_matrices(loans);
+  if (layout_.drops(borrower)) {
+    if (borrower == kContext) state_.pages().vacate(*executor_, loans);
+    // First, so that after a failed read they are still lent.
+    read_dropped_matrices(borrower, loans);
+  }
   if (mixture_) mixture_->lend(borrower, loans);
   trace_.time("link", "loan", 0, &executor_->queue(), [&] {
     borrower == kContext ? state_.pages().lend(*executor_, loans) : loans_[borrower].lend(*executor_, loans);
@@ -404,7 +409,16 @@ void Model::forward_draft(std::span<const Row> rows, const PageTables& page_tabl
   reader_.accept(std::move(pass));
 }
 
+void Model::give_memory(int page) {
+  require(page >= 0 && page < sizes_.state.pages, "a page or a slot is outside the KV cache");
+  if (state_.pages().has_memory(page)) return;
+  select_program(cpu_share_, greater(loans_out(kContext), state_.pages().note_use(page)),
+                 activations_.rows());
+  state_.pages().bring(*executor_, {{page}});
+}
+
 void Model::copy_kv(std::span<const std::pair<int, int>> moves) {
+  for (const auto& [from, to] : moves) give_memory(from / kPageSize), give_memory(to / kPageSize);
   state_.copy(*executor_, moves);
   if (table_) table_->copy(moves);
 }

@@ -64,13 +64,17 @@ class Model {
   // What the last pass left in some rows of the residual stream.
   std::vector<float> stream(RowRange rows);
   void copy_kv(std::span<const std::pair<int, int>> moves);
+  // What it holds is no longer needed.
+  void empty_page(int page) { state_.pages().empty(page); }
   std::span<int> window_frames(int group) { return state_.frames(group); }
   RecurrentStore& recurrent();
   void copy_state(int from, int to) { recurrent().copy(executor_->queue(), from, to); }
   // Lets states take in guesses of the last tree, given as (state, the last slot that is accepted).
   void accept(std::span<const std::pair<int, int>> accepted);
   // These copy some of a place's bytes to or from RAM, and wait for that.
-  size_t bytes_in(int store) { return bytes_at({store, 0}).size(); }
+  size_t bytes_in(int store) {
+    return store == StatePlace::kPages ? sizes_.state.frame_bytes() : bytes_at({store, 0}).size();
+  }
   void save(StatePlace place, size_t offset, std::span<uint8_t> to);
   void restore(StatePlace place, size_t offset, std::span<const uint8_t> from);
   // The same bytes for a drive to fill, until the next pass. Each is empty unless it is whole blocks of RAM.
@@ -93,7 +97,9 @@ class Model {
   void copy_now(StatePlace place, uint8_t* to, const uint8_t* from, size_t bytes);
   int loans_for(const Pass& pass);
   void lend(Borrower borrower, int loans);
-  void read_dropped_matrices(int first_loan);
+  void read_dropped_matrices(Borrower borrower, int first_loan);
+  // Before a page is read or written outside a pass.
+  void give_memory(int page);
   // For a pass of so many rows, once the context has so many loans.
   void select_program(float cpu_share, int context_loans, int rows);
   Program bind_program(float cpu_share) const;

@@ -12,6 +12,7 @@ std::span<uint8_t> Model::bytes_at(StatePlace place) {
 }
 
 uint8_t* Model::address_within(StatePlace place, size_t offset, size_t bytes) {
+  if (place.store == StatePlace::kPages) give_memory(place.index);
   const std::span whole = bytes_at(place);
   require(offset <= whole.size() && bytes <= whole.size() - offset, "the bytes lie outside their place");
   return whole.data() + offset;

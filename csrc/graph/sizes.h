@@ -17,7 +17,7 @@ struct Limits {
   int slice_rows = 0;      // a longer pass takes each layer in slices of so many. With 0, none does
   int helper_threads = 0;  // for computing on RAM beside the device
   int device_states = 0, host_states = 0, guesses = 0;
-  bool exact = false;
+  bool exact = false, drops_for_context = false;
 
   int rows_at_once() const { return slice_rows > 0 ? slice_rows : max_rows; }
 };

@@ -21,14 +21,32 @@ PageFrames::PageFrames(Device& device, Loans& loans, size_t frame_bytes, int pag
       fixed_memory_(device.allocate(fixed_ * frame_bytes)),
       page_in_(pages + 1, kNoPage),
       last_used_(pages) {
-  require(loans.boundary(loans.count()) <= (pages - fixed_) * frame_bytes, "loans end with the KV cache");
+  const size_t lendable = loans.boundary(loans.count()), unfixed = (pages - fixed_) * frame_bytes;
+  require(spills() ? lendable <= unfixed : lendable >= unfixed && unfixed > 0, "loans end with the KV cache");
   for (int page = 0; page < pages; ++page) page_in_[frame_of_.emplace_back(page + (page >= gap_))] = page;
 }
 
 uint8_t* PageFrames::frame_address(int frame) const {
   if (frame < fixed_) return fixed_memory_->data() + frame * frame_bytes_;
   const size_t offset = (frame - fixed_) * frame_bytes_;
-  return frame < gap_ ? loans_.on_device(offset) : loans_.in_ram(offset);
+  return frame < gap_ ? loans_.on_device(offset) : spills() ? loans_.in_ram(offset) : nullptr;
+}
+
+int PageFrames::loans_for(int pages) const {
+  int loans = 0;
+  while (loans < loans_.count() && pages > gap_with(loans)) ++loans;
+  return loans;
+}
+
+void PageFrames::stamp(int page, uint64_t time) {
+  filled_ += (time > 0) - (std::exchange(last_used_.at(page), time) > 0);
+}
+
+void PageFrames::empty(int page) { stamp(page, 0); }
+
+int PageFrames::note_use(int page) {
+  stamp(page, ++clock_);
+  return loans_for(filled_);
 }
 
 int PageFrames::note_use(const Pass& pass) {
@@ -43,30 +61,45 @@ int PageFrames::note_use(const Pass& pass) {
       found = 1;
       const int page = pass.page_numbers[last.table + last.slot / kPageSize - back];
       if (last_used_[page] > before) continue;
-      last_used_[page] = clock_ - in_use_.size();
+      stamp(page, clock_ - in_use_.size());
       in_use_.push_back(page);
     }
   }
-  int loans = 0;
-  while (loans < loans_.count() && overflows(loans)) ++loans;
-  return loans;
+  return loans_for(spills() ? int(in_use_.size()) : filled_);
+}
+
+void PageFrames::swap_frames(int page, int other) {
+  std::swap(page_in_[frame_of_[page]], page_in_[frame_of_[other]]);
+  std::swap(frame_of_[page], frame_of_[other]);
+}
+
+void PageFrames::vacate(Executor& executor, int loans) {
+  for (int frame = gap_with(loans), free = 0; frame < gap_; ++frame) {
+    if (last_used_[page_in_[frame]] == 0) continue;
+    while (last_used_[page_in_[free]] > 0) ++free;
+    executor.exchange({frame_address(free), frame_address(frame), frame_bytes_});
+    swap_frames(page_in_[free], page_in_[frame]);
+  }
 }
 
 void PageFrames::lend(Executor& executor, int loans) {
   const int old_gap = gap_, new_gap = gap_with(loans);
-  uint8_t* spare = frame_address(pages_ + 1);
-  if (new_gap != old_gap) executor.exchange({frame_address(new_gap), spare, frame_bytes_});
+  const auto pass_through_spare = [&](int frame) {
+    if (spills() && new_gap != old_gap)
+      executor.exchange({frame_address(frame), frame_address(pages_ + 1), frame_bytes_});
+  };
+  pass_through_spare(new_gap);
   loans_.lend(executor, loans);
   if (new_gap == old_gap) return;
   gap_ = new_gap;
-  executor.exchange({frame_address(old_gap), spare, frame_bytes_});
+  pass_through_spare(old_gap);
   std::swap(page_in_[old_gap], page_in_[new_gap]);
   frame_of_[page_in_[old_gap]] = old_gap;
 }
 
-void PageFrames::gather(Executor& executor) {
+void PageFrames::bring(Executor& executor, std::span<const int> noted) {
   std::vector<int> coming;
-  for (const int page : std::span(in_use_).first(lesser<size_t>(in_use_.size(), gap_))) {
+  for (const int page : noted.first(lesser<size_t>(noted.size(), gap_))) {
     if (!on_device(page)) coming.push_back(page);
   }
   if (coming.empty()) return;
@@ -74,9 +107,8 @@ void PageFrames::gather(Executor& executor) {
   std::ranges::nth_element(leaving, leaving.begin() + coming.size(), {},
                            [&](int page) { return last_used_[page]; });
   for (size_t i = 0; i < coming.size(); ++i) {
-    executor.exchange({address(leaving[i]), address(coming[i]), frame_bytes_});
-    std::swap(page_in_[frame_of_[leaving[i]]], page_in_[frame_of_[coming[i]]]);
-    std::swap(frame_of_[leaving[i]], frame_of_[coming[i]]);
+    if (spills()) executor.exchange({address(leaving[i]), address(coming[i]), frame_bytes_});
+    swap_frames(leaving[i], coming[i]);
   }
 }
 

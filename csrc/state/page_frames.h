@@ -9,6 +9,9 @@ namespace ntx {
 //
 // The first frames are on the device for good, and the others lie in the Loans. The one that their boundary
 // cuts stays empty.
+//
+// Where the Loans have no RAM, nor have the frames beyond the boundary. Every page that holds something then
+// stays on the device, until it is emptied.
 class PageFrames {
  public:
   // What the Loans need in RAM.
@@ -20,16 +23,29 @@ class PageFrames {
 
   // Takes note of a pass's pages. Returns how many loans it takes to have them all on the device.
   int note_use(const Pass& pass);
+  bool has_memory(int page) const { return spills() || (on_device(page) && last_used_[page] > 0); }
+  // For one that lacks it, outside a pass. With the loans that this returns, it can be brought.
+  int note_use(int page);
+  void empty(int page);
   // Whether some of the noted pages stay in RAM with so many loans.
   bool overflows(int loans) const { return int(in_use_.size()) > gap_with(loans); }
+  // Moves pages out of the way of weights that are about to be read again.
+  void vacate(Executor& executor, int loans);
   void lend(Executor& executor, int loans);
   // Brings as many of the noted pages to the device as fit, each sequence's last ones first.
-  void gather(Executor& executor);
+  void gather(Executor& executor) { bring(executor, in_use_); }
+  void bring(Executor& executor, std::span<const int> noted);
 
  private:
   static constexpr int kNoPage = -1;
 
-  int gap_with(int loans) const { return fixed_ + int(loans_.boundary(loans) / frame_bytes_); }
+  bool spills() const { return loans_.keeps_weights(); }
+  int gap_with(int loans) const {
+    return lesser(pages_, fixed_ + int(loans_.boundary(loans) / frame_bytes_));
+  }
+  int loans_for(int pages) const;
+  void stamp(int page, uint64_t time);
+  void swap_frames(int page, int other);
   uint8_t* frame_address(int frame) const;
 
   Loans& loans_;
@@ -41,6 +57,7 @@ class PageFrames {
   std::vector<int> in_use_;
   std::vector<uint64_t> last_used_;  // of each page; a pass's pages are numbered in the order of `in_use_`
   uint64_t clock_ = 0;
+  int filled_ = 0;  // pages that have been used since they were emptied
 };
 
 }  // namespace ntx

@@ -18,11 +18,12 @@ struct StateGroup {
 struct StateLayout {
   std::vector<StateGroup> groups;
   int pages = 0, spilled_pages = 0;  // those are in RAM, until weights make room for them
+  bool has_ram = true;               // or else they are nowhere until then
 
   size_t frame_bytes() const;
   size_t device_bytes() const;
   size_t spilled_bytes() const { return spilled_pages * frame_bytes(); }
-  size_t host_bytes() const { return PageFrames::host_bytes(frame_bytes(), spilled_pages); }
+  size_t host_bytes() const { return has_ram ? PageFrames::host_bytes(frame_bytes(), spilled_pages) : 0; }
 };
 
 // The bytes of all that sequences keep between passes. Whose they are, and for how long, is the caller's

@@ -70,6 +70,7 @@ def load(
     rates=None,
     sequences=None,
     lends=False,
+    drops=False,
     mtp=False,
     idle=0,
     own_rows=0,
@@ -80,6 +81,7 @@ def load(
 
     `experts` changes a mixture's ExpertPlan, and with `rates` the CPU helps. With `lends`, weights make
     room for the `spilled` tokens that are in use. They also do for a pass of more than `own_rows`.
+    With `drops`, those tokens have no RAM, and the weights go to the drive.
     """
     device, environment = selecting(backend)
     with mock.patch.dict(os.environ, environment):
@@ -98,12 +100,15 @@ def load(
         idle_tokens=idle,
         own_rows=own_rows,
         slice_rows=slice_rows,
+        drops_for_context=drops,
         helper_threads=2 if cpu_share or rates else 0,
     )
     if setup.plan.network.recurrent_bytes:  # any second sequence has its state in RAM
         limits = dataclasses.replace(limits, device_states=1, host_states=(sequences or 1) + 5, guesses=64)
     changes = {"limits": limits, "chunk_loans": ()}
-    if lends:
+    if drops:
+        changes["unplaced_kv_bytes"] = footprint(setup.device.native, setup.plan.network, limits).kv_unplaced
+    elif lends:
         room = footprint(setup.device.native, setup.plan.network, limits).kv_spilled
         changes["ram_overhead"] = {**setup.plan.ram_overhead, "spilled KV cache": room}
     if experts:

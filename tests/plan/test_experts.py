@@ -16,7 +16,7 @@ from ntx.gguf.file import GgufFile
 from ntx.gguf.tensor_types import SUPPORTED_TYPES
 from ntx.plan.experts import ExpertUsage
 from ntx.plan.host import Rates
-from ntx.plan.loans import borrowed_by, during_pass, when_full
+from ntx.plan.loans import at_depth, borrowed_by, during_pass, when_full
 from ntx.plan.prefill import prefill_tok_s
 from ntx.runtime.usage_file import UsageFile
 from ntx.sizes import GIB
@@ -105,12 +105,20 @@ def test_ram_keeps_the_experts_that_a_chunk_displaces_unless_it_is_short_anyway(
 
 @pytest.mark.parametrize(
     ("ram", "ctx", "rows", "slice_rows"),
-    [(32, 32768, 8192, 0), (8, 16384, 16384, 0), (9, 32768, 16384, 0), (6, 32768, 32768, 8192)],
+    [(32, 32768, 8192, 0), (8, 16384, 16384, 0), (11, 32768, 16384, 0), (6, 32768, 32768, 8192)],
     ids=["no drive", "one pass holds the context", "little on the drive", "much on the drive"],
 )
 def test_a_chunk_is_longest_where_each_reads_the_drive(ram, ctx, rows, slice_rows):
     limits = plan_for(QWEN, host(), vram=8 * GIB, ram=ram * GIB, ctx=ctx).limits
     assert (limits.max_rows, limits.slice_rows) == (rows, slice_rows)
+
+
+def test_experts_that_a_context_displaces_fill_the_ram_before_any_is_left_to_the_drive():
+    short, long = (plan_for(QWEN, host(), vram=8 * GIB, ram=13 * GIB, ctx=ctx) for ctx in (4096, 65536))
+    assert long.limits.drops_for_context
+    assert long.pass_bytes == pytest.approx(short.pass_bytes, rel=0.02)
+    assert at_depth(long, 8192).pass_bytes["C"] == 0 < when_full(long).pass_bytes["C"]
+    assert long.ram_bytes == pytest.approx(long.budgets.ram, rel=0.01)
 
 
 def test_no_slices_where_ram_cannot_keep_a_layer_for_them():
@@ -130,7 +138,7 @@ def test_rows_beyond_a_slice_borrow_only_for_the_residual_stream():
 @pytest.mark.parametrize(("slow", "crossings"), [("drive", 1), ("link", 4)])
 def test_a_sliced_prompt_is_predicted_to_read_once_and_to_cross_the_link_for_each_slice(slow, crossings):
     plan = plan_for(QWEN, host(), vram=8 * GIB, ram=6 * GIB, ctx=32768)
-    tiers = during_pass(plan, 32768).bytes_for(32768)
+    tiers = during_pass(when_full(plan), 32768).bytes_for(32768)
     moved = tiers["C"] + tiers["B"] * (slow == "link")
     rates = Rates(**{"compute": 1e15, "link": 1e15, "drive": 1e15, slow: 1e7})
     seconds = 32768 / prefill_tok_s(plan, rates, 1e18, 32768)

@@ -1,6 +1,7 @@
 """The planner is pure, so it is tested on models and hosts that are only described."""
 
 import dataclasses
+from dataclasses import replace
 
 import pytest
 from hypothesis import given, settings
@@ -50,7 +51,8 @@ def plan_for(network, profile, ctx=4096, sequences=None, **options):
         waiting = (limits.max_rows - limits.rows_at_once) * network.lasting_row_bytes
         borrowed = (limits.rows_at_once - own_rows) * row + waiting
         work = own_rows * row, limits.rows_at_once * 12288
-        return Footprint(*kv, *work, kv_idle=limits.idle_tokens * token, borrowed=borrowed)
+        whole = Footprint(*kv, *work, kv_idle=limits.idle_tokens * token, borrowed=borrowed)
+        return replace(whole, kv_spilled=0, kv_unplaced=kv[1]) if limits.drops_for_context else whole
 
     return plan_network(
         network, profile, RuntimeOptions(ctx=ctx, **options), footprint, Workload(1, sequences)
@@ -144,7 +146,7 @@ def test_a_long_context_spills_to_ram_and_leaves_the_weights_in_vram():
     assert long.tier_bytes["A"] == pytest.approx(short.tier_bytes["A"], rel=0.01)
     assert plan_for(BIG, host(), ctx=32768).limits.spilled_tokens == 0
     # Where it would push weights to the drive, it stays in VRAM if it can.
-    assert plan_for(BIG, host(), vram=24 * GIB, ram=12 * GIB, ctx=32768).limits.spilled_tokens == 0
+    assert plan_for(BIG, host(), vram=24 * GIB, ram=12 * GIB, ctx=32768).spilled_bytes == 0
     assert plan_for(BIG, host(), vram=8 * GIB, ram=12 * GIB, ctx=32768).limits.spilled_tokens > 0
 
 
@@ -164,6 +166,20 @@ def test_beside_a_drive_they_wait_there_and_take_no_ram():
     assert plan.limits.max_rows >= 2048 and plan.vram_overhead["workspace"] < lent / 4
     assert reading.pass_bytes["B"] == plan.pass_bytes["B"]
     assert reading.pass_bytes["C"] == pytest.approx(plan.pass_bytes["C"] + lent, abs=128 * MIB)
+
+
+@pytest.mark.parametrize("ram", [12, 22], ids=["it reads the drive anyway", "RAM only just holds the rest"])
+def test_nor_does_an_unused_context_keep_weights_on_the_drive(ram):
+    short, long = (plan_for(BIG, host(), vram=24 * GIB, ram=ram * GIB, ctx=ctx) for ctx in (4096, 32768))
+    assert long.pass_bytes["C"] == pytest.approx(short.pass_bytes["C"], abs=128 * MIB)
+    assert long.rings.read_slots and not long.spilled_bytes
+    assert long.ram_bytes == pytest.approx(long.budgets.ram, rel=0.01)
+    for depth in (8000, 32768):
+        deep = at_depth(long, depth)
+        needed = max(0, depth - long.resident_tokens) * short.kv_bytes // 4096
+        assert deep.resident_tokens >= depth and deep.ram_bytes == long.ram_bytes
+        assert needed <= deep.pass_bytes["C"] - long.pass_bytes["C"] < needed + 256 * MIB
+    assert plan_for(BIG, host(), vram=24 * GIB, ram=ram * GIB, ctx=None).limits.drops_for_context is False
 
 
 def test_keys_in_use_take_the_room_of_weights():
@@ -199,7 +215,7 @@ def test_default_context_is_the_longest_that_costs_a_short_chat_nothing(ram, con
     def harms(ctx):
         short, plan = (plan_for(BIG, host(), each, vram=24 * GIB, ram=ram) for each in (4096, ctx))
         return (
-            plan.tier_bytes["C"] > short.tier_bytes["C"]
+            when_full(plan).tier_bytes["C"] > short.tier_bytes["C"]
             or plan.pass_bytes["B"] > 1.02 * short.pass_bytes["B"]
         )
 

@@ -62,7 +62,7 @@ def comparison_lines(comparison: Comparison, rows: Sequence[Row], heading: str) 
         lines.append(f"* With --ctx {max(contexts)}, which is more than its default here.")
     if any(not each.deep for each in outlooks):
         lines.append(f"- A prompt of {comparison.depth} tokens does not fit.")
-    if not comparison.machine and any(each.plan.pass_bytes["C"] for each in outlooks):
+    if not comparison.machine and any(each.plan.reads_drive for each in outlooks):
         lines.append(f"The drive is taken to read {Machine.drives:g} GB/s.")
     refused = (row for row in rows if isinstance(row.outlook, NtxError))
     return [*lines, *(harmless(f"{row.label}: {row.outlook}") for row in refused)]

@@ -84,6 +84,7 @@ class Scheduler:
                 self.remove(generation)
             raise PassError(error, dropped) from error
         self.passes += 1
+        self.pool.count_pass()
         for update in updates:
             if update.finish_reason:
                 self.remove(update.generation)

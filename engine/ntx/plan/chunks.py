@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 
 from ntx.plan.fitting import Fitter
-from ntx.plan.loans import during_pass
+from ntx.plan.loans import during_pass, with_most_on_drive
 from ntx.plan.plan import Limits, Plan
 
 CHUNK_ROWS = (2048, 1024, 512, 256, 128, 64, 32)
@@ -44,7 +44,7 @@ def borrowing(fitter: Fitter, plan: Plan, longest: int, fit: Callable[[Limits], 
     rows, own_rows = plan.limits.max_rows, max(_OWN_ROWS, plan.limits.max_logit_rows)
     if not fitter.host.gpu or fitter.network.pooling:
         return plan
-    reads = plan.pass_bytes["C"] > 0
+    reads, deep = plan.reads_drive, with_most_on_drive(plan)
 
     def attempt(max_rows: int, slice_rows: int = 0) -> Plan | None:
         limits = replace(plan.limits, max_rows=max_rows, own_rows=own_rows, slice_rows=slice_rows)
@@ -57,7 +57,7 @@ def borrowing(fitter: Fitter, plan: Plan, longest: int, fit: Callable[[Limits], 
 
     def with_longest(chunks: Iterable[int], slice_rows: int = 0) -> Plan | None:
         for chunk in dict.fromkeys(min(each, longest) for each in chunks):
-            gains = chunk > (slice_rows or rows) and _waits_for_weights(plan, chunk // 2)
+            gains = chunk > (slice_rows or rows) and _waits_for_weights(deep, chunk // 2)
             longer = attempt(chunk, slice_rows) if gains else None
             if longer and _token_cost(longer) <= _CHUNK_COST[reads] * _token_cost(same):
                 return longer
@@ -68,10 +68,10 @@ def borrowing(fitter: Fitter, plan: Plan, longest: int, fit: Callable[[Limits], 
         return whole
     best, least = whole, _WORTH_SLICING * _prompt_cost(whole)
     for slice_rows in _SLICE_ROWS:
-        if _link_bytes(plan, slice_rows) / slice_rows >= least:
+        if _link_bytes(deep, slice_rows) / slice_rows >= least:
             break
         sliced = with_longest(SLICED_CHUNK_ROWS, slice_rows)
-        if sliced and _keeps_two_layers(sliced) and _prompt_cost(sliced) < least:
+        if sliced and _keeps_two_layers(with_most_on_drive(sliced)) and _prompt_cost(sliced) < least:
             best, least = sliced, _prompt_cost(sliced)
     return best
 
@@ -84,7 +84,7 @@ def _link_bytes(plan: Plan, rows: int) -> int:
 def _prompt_cost(plan: Plan) -> float:
     """For a token of a long prompt: the drive is read for each chunk, and the link crossed for each slice."""
     chunk, at_once = plan.limits.max_rows, plan.limits.rows_at_once
-    lending = during_pass(plan, chunk)
+    lending = during_pass(with_most_on_drive(plan), chunk)
     return LINK_TO_DRIVE * lending.bytes_for(chunk)["C"] / chunk + _link_bytes(lending, at_once) / at_once
 
 

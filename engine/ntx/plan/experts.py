@@ -116,11 +116,12 @@ def landing_room(experts: ExpertPlan) -> int:
 
 
 def place_mixture(
-    network: Network, room_a: int, room_b: int, has_tier_a: bool, *, lends: bool = False
+    network: Network, room_a: int, room_b: int, has_tier_a: bool, *, lends: bool = False, drops: bool = False
 ) -> tuple[Placement, ExpertPlan] | None:
     """All that every token needs comes first, then experts, and last the embedding. None without room.
 
-    With `lends`, even experts that all fit in VRAM get the means to be used from RAM.
+    With `lends`, even experts that all fit in VRAM get the means to be used from RAM. With `drops`, they
+    leave for the drive, so RAM gets all the slots that it has room for.
     """
     pools = expert_pools(network)
     counts = [len(pool.layers) * network.experts for pool in pools]
@@ -150,7 +151,8 @@ def place_mixture(
     slots_a = _share_out(pools, counts, room_a)
     # An expert that is promoted trades places with another, for which RAM needs a spare slot.
     wanted_b = [
-        count - kept + min(kept, network.active_experts) for count, kept in zip(counts, slots_a, strict=True)
+        count if drops else count - kept + min(kept, network.active_experts)
+        for count, kept in zip(counts, slots_a, strict=True)
     ]
     more_b = _share_out(pools, [max(0, each - _FEWEST_RAM_SLOTS) for each in wanted_b], room_b - least_b)
     filled = (

@@ -6,10 +6,11 @@ from dataclasses import dataclass, replace
 from ntx.blocks.network import Network
 from ntx.blocks.weights import Use
 from ntx.errors import BudgetError
+from ntx.gguf.tensor import TensorInfo
 from ntx.plan.budgets import Budgets
 from ntx.plan.experts import ExpertPlan, landing_room, least_room, place_mixture
 from ntx.plan.host import HostProfile
-from ntx.plan.loans import with_chunk_loans
+from ntx.plan.loans import can_drop_for_context, with_chunk_loans
 from ntx.plan.placement import (
     PADDING_A,
     READ_BLOCK,
@@ -71,7 +72,7 @@ class Fitter:
         experts = None
         if not self.network.experts:
             placement = place(self.network, room_a, room_b, self.keep_whole)
-        elif placed := self._place_mixture(room_a, room_b, lends):
+        elif placed := self._place_mixture(room_a, room_b, lends, limits.drops_for_context):
             placement, experts = placed
         else:
             return None
@@ -86,8 +87,15 @@ class Fitter:
             vram,
             ram,
             experts,
+            unplaced_kv_bytes=footprint.kv_unplaced,
         )
         lending = self._lending(plan, footprint.borrowed) if footprint.borrowed else plan
+        if (
+            lending
+            and limits.drops_for_context
+            and not can_drop_for_context(replace(lending, never_lent=self._kept))
+        ):
+            return None
         return lending and self._with_tables(lending)
 
     def refusal(self, limits: Limits) -> BudgetError:
@@ -106,8 +114,12 @@ class Fitter:
             f"Raise --{name.lower()}, free some {name}, or lower {flag} from {tokens}."
         )
 
+    @property
+    def _kept(self) -> frozenset[TensorInfo]:
+        return frozenset(at for group in self.keep_whole for at in group)
+
     def _lending(self, plan: Plan, borrowed: int) -> Plan | None:
-        lending = with_chunk_loans(plan, borrowed, {at for group in self.keep_whole for at in group})
+        lending = with_chunk_loans(plan, borrowed, self._kept)
         if not lending:
             return None
         overhead = dict(lending.ram_overhead)
@@ -123,14 +135,16 @@ class Fitter:
         tables = place_tables(self.network, (self.budgets.ram - plan.ram_bytes) // 2)
         return replace(plan, placement={**plan.placement, **tables})
 
-    def _place_mixture(self, room_a: int, room_b: int, lends: bool) -> tuple[Placement, ExpertPlan] | None:
-        placed = place_mixture(self.network, room_a, room_b, self.budgets.vram > 0, lends=lends)
+    def _place_mixture(
+        self, room_a: int, room_b: int, lends: bool, drops: bool
+    ) -> tuple[Placement, ExpertPlan] | None:
+        placed = place_mixture(self.network, room_a, room_b, self.budgets.vram > 0, lends=lends, drops=drops)
         if not (
             placed and self.host.drive_writes_vram and placed[1].transit_bytes and placed[1].tier_bytes["C"]
         ):
             return placed
         landing = landing_room(placed[1])
-        rest = place_mixture(self.network, room_a - landing, room_b, True, lends=lends)
+        rest = place_mixture(self.network, room_a - landing, room_b, True, lends=lends, drops=drops)
         return (rest[0], replace(rest[1], landing_bytes=landing)) if rest else placed
 
     def _rings(self, wanted_slot: int, copies: bool, reads: bool) -> Rings:
@@ -174,6 +188,8 @@ class Fitter:
         weights = total_bytes([*all_matrices(self.network), *expert_tensors(self.network)])
         streamed = weights - max(0, self.budgets.vram - sum(vram.values()))
         pinned = streamed + footprint.kv_spilled + footprint.kv_idle + footprint.recurrent_host
+        if footprint.kv_unplaced:
+            pinned = self.budgets.ram
         page_tables = max(0, min(self.budgets.ram, pinned)) // _PAGE_TABLE_SHARE
         vram["margin"] += (page_tables + footprint.borrowed // _PAGE_TABLE_SHARE) // 2
         return vram, {**ram, "margin": _RAM_MARGIN_GPU + page_tables}

@@ -1,7 +1,8 @@
 """Which weights leave VRAM for a growing context or a long pass, and the plan as it then stands.
 
 A plan is made for a short context. The rest of the KV cache waits in RAM, and trades places with weights once
-it is in use: each of its bytes is read by every token, and unlike a weight it cannot be fetched ahead.
+it is in use: each of its bytes is read by every token, and unlike a weight it cannot be fetched ahead. Where
+RAM has no room for it, it has no place at all until then, and the weights go to the drive.
 
 It is also made for short passes. A prompt's chunk takes the room for its activations from other weights.
 """
@@ -21,13 +22,22 @@ _GOLDEN = 0.6180339887
 
 
 def loans_of(plan: Plan) -> list[Loan]:
-    """To the context, in their order. Together they are no larger than the spilled cache."""
-    loans, room = [], plan.spilled_bytes
-    for loan in _on_offer(_after(plan, plan.chunk_loans), room, plan.never_lent) if room else ():
+    """To the context, in their order. They fit a spilled cache's RAM, or cover one that has none."""
+    loans, room = [], plan.growth_bytes
+    offers = _on_offer(_after(plan, plan.chunk_loans), room, plan.never_lent) if room else ()
+    if plan.limits.drops_for_context:
+        return [*_first(offers, room)]
+    for loan in offers:
         if loan.nbytes <= room:
             loans.append(loan)
             room -= loan.nbytes
     return loans
+
+
+def can_drop_for_context(plan: Plan) -> bool:
+    loans = loans_of(plan)
+    comes_back = plan.rings.read_slots or not any(loan.matrix for loan in loans)
+    return bool(comes_back and 0 < plan.unplaced_kv_bytes <= _total(loans))
 
 
 def with_chunk_loans(plan: Plan, borrowed: int, kept: Collection[TensorInfo] = ()) -> Plan | None:
@@ -43,22 +53,27 @@ def with_chunk_loans(plan: Plan, borrowed: int, kept: Collection[TensorInfo] = (
 
 def at_depth(plan: Plan, tokens: int) -> Plan:
     """With so many tokens in use. What they borrow counts as KV cache in VRAM, and no longer as spilled."""
-    spilled = plan.limits.spilled_tokens
-    if not plan.spilled_bytes or tokens <= plan.resident_tokens:
+    spilled, growth, drops = plan.limits.spilled_tokens, plan.growth_bytes, plan.limits.drops_for_context
+    if not growth or tokens <= plan.resident_tokens:
         return plan
-    loans = _first(loans_of(plan), (tokens - plan.resident_tokens) * plan.spilled_bytes // spilled)
-    lent = _total(loans)
+    loans = _first(loans_of(plan), (tokens - plan.resident_tokens) * growth // spilled)
+    lent = min(_total(loans), growth)
     return replace(
-        _after(plan, loans),
-        limits=replace(plan.limits, spilled_tokens=spilled - lent * spilled // plan.spilled_bytes),
+        _after(plan, loans, dropping=drops),
+        limits=replace(plan.limits, spilled_tokens=spilled - lent * spilled // growth),
         kv_bytes=plan.kv_bytes + lent,
         vram_overhead={**plan.vram_overhead, "KV cache": plan.kv_bytes + lent},
-        ram_overhead={**plan.ram_overhead, "spilled KV cache": plan.spilled_bytes - lent},
+        ram_overhead={**plan.ram_overhead, "spilled KV cache": 0 if drops else growth - lent},
+        unplaced_kv_bytes=growth - lent if drops else 0,
     )
 
 
 def when_full(plan: Plan) -> Plan:
     return at_depth(plan, plan.limits.context + plan.limits.extra_tokens)
+
+
+def with_most_on_drive(plan: Plan) -> Plan:
+    return when_full(plan) if plan.limits.drops_for_context else plan
 
 
 def borrowed_by(plan: Plan, rows: int) -> int:

@@ -41,6 +41,8 @@ class Limits:
     exact: bool = False  # a sequence's logits may depend on nothing but its tokens
     own_rows: int = 0  # a longer pass borrows VRAM from the weights for its activations. With 0, none does
     slice_rows: int = 0  # a longer pass takes each layer in slices of so many. With 0, none does
+    # The spilled tokens have no RAM either. The weights that make room for them go to the drive.
+    drops_for_context: bool = False
 
     @property
     def rows_at_once(self) -> int:
@@ -59,6 +61,7 @@ class Footprint:
     recurrent_host: int = 0
     kv_idle: int = 0
     borrowed: int = 0  # by the longest pass, beyond the workspace
+    kv_unplaced: int = 0  # in place of `kv_spilled`, where that gets no RAM
 
 
 class Loan(NamedTuple):
@@ -91,6 +94,7 @@ class Plan:
     experts: ExpertPlan | None = None  # a mixture's; they are not in `placement`
     never_lent: frozenset[TensorInfo] = frozenset()
     chunk_loans: tuple[Loan, ...] = ()  # that the longest pass takes, in their order
+    unplaced_kv_bytes: int = 0  # of the spilled tokens, if they have no RAM
 
     @property
     def device(self) -> str:
@@ -105,10 +109,20 @@ class Plan:
         return self.ram_overhead.get("spilled KV cache", 0) if self.limits.spilled_tokens else 0
 
     @property
+    def growth_bytes(self) -> int:
+        """What the context would borrow when full."""
+        return self.spilled_bytes + self.unplaced_kv_bytes
+
+    @property
     def drops_chunk_loans(self) -> bool:
         """Where the drive is read anyway, RAM keeps no place for the weights that a long pass displaces."""
         on_drive = self.experts.tier_bytes["C"] if self.experts else self.fixed_bytes["C"]
-        return bool(on_drive and self.chunk_loans)
+        return bool((on_drive or self.limits.drops_for_context) and self.chunk_loans)
+
+    @property
+    def reads_drive(self) -> bool:
+        """Whether passes do, at some depth."""
+        return self.pass_bytes["C"] > 0 or self.limits.drops_for_context
 
     @property
     def resident_tokens(self) -> int:

@@ -20,7 +20,7 @@ from ntx.plan.chunks import (
 )
 from ntx.plan.fitting import Fitter
 from ntx.plan.host import HostProfile
-from ntx.plan.loans import when_full
+from ntx.plan.loans import when_full, with_most_on_drive
 from ntx.plan.options import RuntimeOptions
 from ntx.plan.placement import Groups, multiplied_matrices
 from ntx.plan.plan import Footprint, Limits, Plan
@@ -145,7 +145,8 @@ def _with_whole_windows(search: "_Search", short: Plan, trained: int) -> Plan:
 
 
 def _on_drive(plan: Plan) -> int:
-    """Without a table, which loses little by lying there."""
+    """At most. Without a table, which loses little by lying there."""
+    plan = with_most_on_drive(plan)
     return plan.tier_bytes["C"] - plan.table_bytes["C"]
 
 
@@ -185,11 +186,14 @@ class _Search:
         for limits in chunks_for_streaming(fitter, choices) if workload.may_stream else ():
             plan, spilling = self._streaming(limits), self._spilling(limits)
             spilled = self._streaming(spilling) if spilling != limits else None
-            # A context that is seldom full should not keep weights out of VRAM, unless RAM is short too.
+            # A context that is seldom full should keep weights neither out of VRAM nor out of RAM.
             if spilled and not (plan and spilled.pass_bytes["C"]):
                 plan = spilled
+            elif plan and spilling != limits and not self.idle_tokens:
+                plan = self._streaming(replace(spilling, drops_for_context=True)) or plan
             if plan:
                 plan = borrowing(fitter, plan, min(context, workload.longest_chunk), self._streaming)
+                plan = self._with_ram_filled(plan)
                 return self._streaming(self._ready_for_depth(plan)) or plan
         raise self.fitter.refusal(self._spilling(choices[-1]))
 
@@ -228,12 +232,20 @@ class _Search:
             return plan
         return attempt(copies, reads=True)
 
+    def _with_ram_filled(self, plan: Plan) -> Plan:
+        """Only experts can move into spare RAM later. Other weights go there now, for a context to grow."""
+        if not plan.unplaced_kv_bytes or plan.experts or plan.pass_bytes["C"]:
+            return plan
+        spilled = plan.limits.spilled_tokens
+        left = spilled - (plan.budgets.ram - plan.ram_bytes) * spilled // plan.unplaced_kv_bytes
+        return self._streaming(replace(plan.limits, spilled_tokens=max(_PAGE_SIZE, left))) or plan
+
     def _ready_for_depth(self, plan: Plan) -> Limits:
         """Its limits, with what it needs once the KV cache is full."""
         full = when_full(plan)
         # In a mixture, the thread that drives the GPU has no time to sleep.
         threads = max(1, plan.host.threads - bool(plan.experts))
-        helps = not self.options.exact and _shares_ram(full, self.options.cpu_share)
+        helps = not self.options.exact and any(_shares_ram(at, self.options.cpu_share) for at in (plan, full))
         return replace(plan.limits, helper_threads=threads * helps, staged_tokens=full.limits.spilled_tokens)
 
 

@@ -40,7 +40,9 @@ def weights_line(tier_bytes: Mapping[str, int], *, gpu: bool) -> str:
 def placement_lines(plan: Plan, sharing: Sharing) -> Iterator[str]:
     yield f"{plan.network.name} on {unit_name(plan)}, context {plan.limits.context}"
     yield f"Weights: {weights_line(plan.tier_bytes, gpu=bool(plan.host.gpu))}"
-    if plan.spilled_bytes:
+    if plan.unplaced_kv_bytes:
+        yield f"Beyond {plan.resident_tokens} tokens in use, the context moves weights to the drive."
+    elif plan.spilled_bytes:
         lends = when_full(plan).kv_bytes > plan.kv_bytes
         beyond = "the context takes VRAM from the weights" if lends else "the context is read from RAM"
         yield f"Beyond {plan.resident_tokens} tokens in use, {beyond}."

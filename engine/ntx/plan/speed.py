@@ -156,7 +156,7 @@ def roofline(
 
 def prompt_roofline(plan: Plan, rates: Rates, tokens: int) -> float | None:
     """Tokens a second, if a prompt had to wait only for one reading of each weight on the drive."""
-    on_drive = plan.bytes_for(tokens)["C"]
+    on_drive = at_depth(plan, tokens).bytes_for(tokens)["C"]
     return tokens * rates.drive / on_drive if rates.drive and on_drive else None
 
 

@@ -39,6 +39,8 @@ def footprint(device: _native.Device, network: Network, limits: Limits) -> Footp
     native = _native.Network(network.program)
     *own, borrowed = _native.footprint(device, native, _limits(network, limits), embedding)
     whole = replace(Footprint(*own), borrowed=borrowed)
+    if limits.drops_for_context:
+        return replace(whole, kv_spilled=0, kv_unplaced=whole.kv_spilled)
     if not limits.idle_tokens:
         return whole
     spilled = footprint(device, network, replace(limits, idle_tokens=0)).kv_spilled
@@ -88,6 +90,7 @@ def _limits(network: Network, limits: Limits) -> _native.Limits:
         "slice_rows",
         "helper_threads",
         "exact",
+        "drops_for_context",
     ):
         setattr(native, name, getattr(limits, name))
     native.device_states, native.host_states, native.guesses = (

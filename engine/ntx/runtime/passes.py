@@ -109,6 +109,14 @@ class RecurrentGroup:
     accept: Callable[[Sequence[tuple[int, int]]], None]
 
 
+class DearPages(NamedTuple):
+    """Beyond the first few, each page that holds anything keeps weights on the drive."""
+
+    free: int
+    patience: int  # the passes after which an idle prefix has cost about as much as reading it again would
+    empty: Callable[[int], None]  # tells the runner that a page holds nothing
+
+
 class GuessLimits(NamedTuple):
     rows: int = 1 << 30  # of a pass, or of a tree that grows over several
     in_chains: bool = False

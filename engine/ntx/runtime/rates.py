@@ -7,6 +7,7 @@ from ntx import _native
 from ntx.blocks.weights import EVERY_PASS, Use
 from ntx.gguf.tensor import TensorInfo
 from ntx.plan.host import Contention, Rates
+from ntx.plan.loans import with_most_on_drive
 from ntx.plan.placement import as_used, total_bytes
 from ntx.plan.plan import Plan
 from ntx.runtime.setup import Setup
@@ -96,7 +97,7 @@ def measure_ram(setup: Setup, seconds: float) -> float:
 
 
 def _paths_used(plan: Plan) -> list[str]:
-    tiers, gpu = plan.pass_bytes, plan.host.gpu
+    tiers, gpu = with_most_on_drive(plan).pass_bytes, plan.host.gpu
     uses = {
         "compute": True,
         "link": gpu and tiers["B"] + tiers["C"] + plan.spilled_bytes,

@@ -25,12 +25,23 @@ from ntx.progress import byte_progress
 from ntx.runtime import nvml
 from ntx.runtime.expert_counts import ExpertCounts
 from ntx.runtime.layout import idle_pages, kv_pages, model_layout, window_frames
-from ntx.runtime.passes import NO_FRAME, NO_STATE, Draw, GuessLimits, RecurrentGroup, Row, WindowGroup
+from ntx.runtime.passes import (
+    NO_FRAME,
+    NO_STATE,
+    PAGE_SIZE,
+    DearPages,
+    Draw,
+    GuessLimits,
+    RecurrentGroup,
+    Row,
+    WindowGroup,
+)
 from ntx.runtime.setup import Setup, prepare
 from ntx.runtime.sharing import choose_sharing
 from ntx.runtime.state_archive import StateArchive
 
 _USAGE_SAVE_SECONDS = 60
+_IDLE_READINGS = 32  # of the weights that an idle prefix keeps on the drive, before it is given up
 
 
 class TraceEvent(NamedTuple):
@@ -77,11 +88,18 @@ class Runner:
             [0, *itertools.accumulate(loan.nbytes * bool(loan.matrix) for loan in loans)]
             for loans in (loans_of(plan), plan.chunk_loans)
         ]
-        self._lent_to_context = 0  # in the last pass
+        self._lent_to_context = 0  # and moved to RAM, in the last pass
         self.context = plan.limits.context
         self.kv_pages = kv_pages(plan.limits)
         self.idle_pages = idle_pages(plan.limits)
         pages = self.kv_pages + self.idle_pages
+        self.dear_pages = None
+        if plan.limits.drops_for_context:
+            self.dear_pages = DearPages(
+                pages - plan.limits.spilled_tokens // PAGE_SIZE,
+                _IDLE_READINGS * (plan.experts.experts // plan.experts.active if plan.experts else 1),
+                lambda page: self._loaded().empty_page(page),
+            )
         self._windows = {
             group: WindowGroup(
                 state.window, frames, plan.limits.sequences or 1, np.full(pages, NO_FRAME, np.int32), group
@@ -135,11 +153,11 @@ class Runner:
         share = self.sharing.share(len(rows), self._lent_to_context)
         tokens = self._framed().forward(rows, page_tables, draws, share, self.sharing.spilled_kv)
         if self.plan.rings.copy_slots:
-            self._lent_to_context, to_pass = map(
-                operator.getitem, self._lent_bytes, self._loaded().loans_out()
-            )
+            to_context, to_pass = map(operator.getitem, self._lent_bytes, self._loaded().loans_out())
+            dropped = to_context if self.dear_pages else 0
+            self._lent_to_context = to_context - dropped
             in_ram = self._fixed_bytes["B"] + self._lent_to_context + to_pass
-            self.link_bytes += in_ram - int(share * in_ram) + self._fixed_bytes["C"]
+            self.link_bytes += in_ram - int(share * in_ram) + self._fixed_bytes["C"] + dropped
         if (earlier := self.expert_counts) is not None:
             self.expert_counts = ExpertCounts(*self._loaded().expert_counts())
             self.link_bytes += self.expert_counts.link_bytes - earlier.link_bytes

@@ -38,7 +38,7 @@ class Setup(Arrangement):
 
     def _source_lines(self) -> list[str]:
         """How a drive is read matters only if weights stay there, or if loading takes an unusual way."""
-        source, streams = self.source.native, self.plan.tier_bytes["C"] > 0
+        source, streams = self.source.native, self.plan.tier_bytes["C"] > 0 or self.plan.reads_drive
         if self.gguf.is_imagined:
             return [self.source.note] if streams else []
         usual = self.options.source == "auto" and source.name == "direct" and "because" not in source.detail

@@ -213,5 +213,5 @@ def _as_good(beside: Setup, alone: Setup) -> bool:
         all(one >= other for one, other in zip(sizes(beside.plan), sizes(alone.plan), strict=True))
         and beside.tree_size >= alone.tree_size
         and beside.plan.pass_bytes["B"] <= _UNNOTICED * alone.plan.pass_bytes["B"]
-        and not beside.plan.pass_bytes["C"]
+        and not beside.plan.reads_drive
     )

@@ -11,7 +11,7 @@ from ntx.decode.state.group import StateGroup
 from ntx.decode.state.recurrent import RecurrentStates
 from ntx.decode.state.stored import StoredPrefixes
 from ntx.decode.state.window import WindowFrames
-from ntx.runtime.passes import PAGE_SIZE, PAGE_STORE, PassRunner, recurrent_group, window_groups
+from ntx.runtime.passes import PAGE_SIZE, PAGE_STORE, DearPages, PassRunner, recurrent_group, window_groups
 
 _RESTORE_ATTEMPTS = 4  # after each that meets a damaged file, a shorter prefix is tried
 
@@ -54,6 +54,7 @@ class StateCache:
         groups: Sequence[StateGroup] = (),
         idle_pages: int = 0,
         stored: StoredPrefixes | None = None,
+        dear: DearPages | None = None,
     ) -> None:
         """Sequences hold up to `count` pages. The `idle_pages` beyond those only let prefixes last longer."""
         self._pages = [_Page(number) for number in range(count + idle_pages)]
@@ -63,7 +64,12 @@ class StateCache:
         self._groups = groups
         self._root = _Page(-1)
         self._blank = self._pages[::-1]
-        self._unused: OrderedDict[_Page, None] = OrderedDict()
+        self._unused: OrderedDict[_Page, int] = OrderedDict()  # since which pass
+        self._passes = 0
+        self._dear = dear
+        if dear:
+            for page in self._pages:
+                dear.empty(page.number)
 
     @classmethod
     def of(cls, runner: PassRunner) -> Self:
@@ -73,7 +79,8 @@ class StateCache:
             groups.append(RecurrentStates(recurrent))
         archive = getattr(runner, "archive", None)
         stored = StoredPrefixes(archive, groups) if archive else None
-        return cls(runner.kv_pages, runner.copy_kv, groups, getattr(runner, "idle_pages", 0), stored)
+        idle, dear = getattr(runner, "idle_pages", 0), getattr(runner, "dear_pages", None)
+        return cls(runner.kv_pages, runner.copy_kv, groups, idle, stored, dear)
 
     def __len__(self) -> int:
         return len(self._pages) - self._idle_pages
@@ -146,8 +153,18 @@ class StateCache:
     def extend(self, table: PageTable) -> None:
         """Adds a page. One must be available."""
         if not self._blank:
-            self._erase(self._withdraw(next(iter(self._unused))))
+            self._erase_oldest()
         self._append(table, self._blank.pop())
+
+    def count_pass(self) -> None:
+        """Gives up idle pages that have kept weights on the drive for too long."""
+        self._passes += 1
+        while (
+            self._dear
+            and len(self._pages) - len(self._blank) > self._dear.free
+            and self._passes - next(iter(self._unused.values()), self._passes) > self._dear.patience
+        ):
+            self._erase_oldest()
 
     def reserve(self, table: PageTable, end: int) -> None:
         """Readies the slots up to `end` for a pass to write. Any pages that they lack must be available."""
@@ -297,7 +314,7 @@ class StateCache:
         if page.parent is None:
             self._erase(page)
         elif page.users == 0:
-            self._unused[page] = None
+            self._unused[page] = self._passes
 
     def _withdraw(self, page: _Page) -> _Page:
         assert page.parent is not None and not page.children
@@ -306,9 +323,14 @@ class StateCache:
         page.parent, page.tokens = None, ()
         return page
 
+    def _erase_oldest(self) -> None:
+        self._erase(self._withdraw(next(iter(self._unused))))
+
     def _erase(self, page: _Page) -> None:
         for group in self._groups:
             group.forget(page.number)
+        if self._dear:
+            self._dear.empty(page.number)
         self._blank.append(page)
 
 

@@ -89,7 +89,7 @@ def choose_size(
             break
         # Only what the streams use counts, not all that a long context allows.
         allowed = planned.limits.context + planned.limits.extra_tokens
-        cache = (planned.kv_bytes + planned.spilled_bytes) * size.kv_tokens // allowed
+        cache = (planned.kv_bytes + planned.growth_bytes) * size.kv_tokens // allowed
         if speeds and size.kv_tokens > SHORT_CONTEXT and not kv_tokens and cache > room // 2:
             break
         speeds[size] = streams / _pass_cost(planned, streams)
