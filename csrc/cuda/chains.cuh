@@ -10,8 +10,9 @@
 namespace ntx::cuda {
 
 struct Chains {
-  static constexpr int kMost = 32;
-  static constexpr int kPartExtra = 4;  // floats after a part's sums: its peak and its total
+  static constexpr int kMost = 64;
+  static constexpr int kMostExact = 32;  // since a long pass has to take as many in turn
+  static constexpr int kPartExtra = 4;   // floats after a part's sums: its peak and its total
 
   int count = 1;
   float* parts = nullptr;  // [query][chain]. Without them, chains are taken in turn.

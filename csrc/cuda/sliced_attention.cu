@@ -1,6 +1,6 @@
-// A block has 16 queries of one KV head, and goes through their keys a page at a time. Each warp has a slice
-// of the head's values: the warps add up their parts of the scores, and each then sums its own slice of the
-// result. The pages are the steps of chains.cuh.
+// A block has 16 or 32 queries of one KV head, and goes through their keys a page at a time. For each 16,
+// each of a few warps has a slice of the head's values: they add up their parts of the scores, and each then
+// sums its own slice of the result. The pages are the steps of chains.cuh.
 #include "cuda/sliced_attention.h"
 
 #include <numeric>
@@ -11,8 +11,11 @@
 namespace ntx::cuda {
 namespace {
 
-constexpr int kQueries = 16;
+constexpr int kWarpQueries = 16;
 constexpr int kPreparingWarps = 4;
+
+// Large heads leave a multiprocessor room for one block, whose keys had better serve more queries.
+NTX_INLINE constexpr int block_queries(int head_size) { return (head_size > 128 ? 2 : 1) * kWarpQueries; }
 
 // With a Listing, a block's queries are of one row, and its "pages" are runs of the list.
 enum class Keys { kPlain, kBiased, kListed };
@@ -22,7 +25,7 @@ struct SlicedArguments {
   AttentionPlan plan;
   Attention attention;
   Chains chains = {};
-  int runs = 0;  // of 16 queries in a tile
+  int runs = 0;  // of a block's queries in a tile
   const RowView* entry_rows = nullptr;
 
   __device__ __forceinline__ uint8_t* tile(const RowView& view, int slot, int kv_head, bool of_values) const {
@@ -93,12 +96,12 @@ struct Queries {
   const int heads, first, count;
 
   // The longest tiles start first.
-  __device__ __forceinline__ explicit Queries(const SlicedArguments& arguments)
+  __device__ __forceinline__ Queries(const SlicedArguments& arguments, int most)
       : arguments(arguments),
         tile(arguments.plan.tiles[(gridDim.x - 1 - blockIdx.x) / arguments.runs]),
         heads(arguments.attention.shape.heads_per_kv()),
-        first(blockIdx.x % arguments.runs * kQueries),
-        count(lesser(kQueries, tile.count * heads - first)) {}
+        first(blockIdx.x % arguments.runs * most),
+        count(lesser(most, tile.count * heads - first)) {}
 
   __device__ __forceinline__ int row(int query) const { return tile.first + (first + query) / heads; }
   __device__ __forceinline__ int head(int query) const {
@@ -110,13 +113,13 @@ struct Queries {
 template <int Size, int Warps, Keys Kind>
 class SlicedAttention {
   static constexpr int kSlice = Size / Warps;
-  static constexpr int kPitch = 2 * Size + 16;  // of a key in shared memory, padded against conflicts
+  static constexpr int kPitch = round_up(2 * Size, 128);  // of a key in shared memory
   static constexpr int kTileBytes = kPageSize * kPitch;
-  static constexpr int kScores = kQueries * kPageSize / kWarp;  // of a lane
+  static constexpr int kScores = kWarpQueries * kPageSize / kWarp;  // of a lane
   static_assert(kSlice % 16 == 0);
 
  public:
-  static constexpr int kThreads = Warps * kWarp;
+  static constexpr int kThreads = block_queries(Size) / kWarpQueries * Warps * kWarp;
   // Two tiles, then each warp's part of the scores.
   static constexpr int kSharedBytes = 2 * kTileBytes + kThreads * kScores * 4;
   static_assert(kSharedBytes <= kSharedLimit);
@@ -137,17 +140,19 @@ class SlicedAttention {
     const ChainWalk walk(arguments_.chains, skipped, pages);
     const bool latent = arguments_.attention.shape.latent;
     int page = walk.start(), next = walk.after(page), keys = 0;
-    fetch(0, false, page, pages);
-    fetch(1, true, latent ? next : page, pages);
+    fetch(0, false, page, locate(page), pages);
+    fetch(1, true, latent ? next : page, locate(latent ? next : page), pages);
     load_queries();
     do {
       for (bool goes_on = page < pages; goes_on; keys ^= latent) {
         const int values = latent ? keys : 1;
+        const int later = walk.after(next), coming = latent ? later : next;
+        const PageAddress address = locate(coming);
         float scores[kPageSize / 8][4] = {};
         await_copies<1>();
         __syncthreads();
         score(tile(keys), scores, page * kPageSize);
-        if (!latent) fetch(keys, false, next, pages);
+        if (!latent) fetch(keys, false, coming, address, pages);
         weigh(scores, page * kPageSize);
         if (!latent) {
           await_copies<1>();
@@ -155,8 +160,8 @@ class SlicedAttention {
         }
         add_values(tile(values), scores);
         __syncthreads();
-        goes_on = !walk.ends_chain(page), page = next, next = walk.after(page);
-        fetch(values, true, latent ? next : page, pages);
+        goes_on = !walk.ends_chain(page), page = next, next = later;
+        fetch(values, true, coming, address, pages);
       }
       finish_chain(page == pages);
     } while (page < pages);
@@ -165,7 +170,20 @@ class SlicedAttention {
  private:
   static __device__ __forceinline__ uint8_t* tile(int index) { return shared_memory() + index * kTileBytes; }
   // A lane has two queries, eight apart.
-  static __device__ __forceinline__ int own_query(int half) { return lane_index() / 4 + 8 * half; }
+  static __device__ __forceinline__ int own_query(int half) {
+    return warp_index() / Warps * kWarpQueries + lane_index() / 4 + 8 * half;
+  }
+  static __device__ __forceinline__ int slice() { return warp_index() % Warps; }
+  // Of 16 bytes of a key in its tile. They are shuffled as in attention_steps.cuh.
+  static __device__ __forceinline__ unsigned offset(unsigned key, unsigned unit) {
+    return key * kPitch + 16 * (unit ^ key % 8);
+  }
+
+  // Apart from fetching, so that other work can hide its load. Any page will do.
+  __device__ __forceinline__ PageAddress locate(int page) const {
+    if (Kind == Keys::kListed) return {};
+    return arguments_.pass.pages[last_.table + lesser(page, last_.slot / kPageSize)];
+  }
 
   __device__ __forceinline__ int listed() const { return arguments_.attention.listing.count(last_); }
 
@@ -173,8 +191,8 @@ class SlicedAttention {
   __device__ __forceinline__ void fetch_unit(uint8_t* to, uint8_t* from, int unit, bool quantized,
                                              bool seen) const {
     if (!quantized) return copy_async(to, from + 16 * unit, seen);
-    const KvShape& shape = arguments_.attention.shape;
-    const float scale = seen ? half_to_float(shape.scales(from)[8 * unit / KvShape::kGroup]) : 0;
+    const uint16_t* scales = reinterpret_cast<uint16_t*>(from + kPageSize * Size);
+    const float scale = seen ? half_to_float(scales[8 * unit / KvShape::kGroup]) : 0;
     const uint64_t quants = reinterpret_cast<const uint64_t*>(from)[unit];
     const auto pair = [&](int i) {
       return pack_halves(scale * int8_t(quants >> 16 * i), scale * int8_t(quants >> (16 * i + 8)));
@@ -187,28 +205,35 @@ class SlicedAttention {
     const Attention& attention = arguments_.attention;
     const PageAddress* pages = arguments_.pass.pages;
     const int row = queries_.row(0), count = listed();
-    for (int key = warp_index(); key < kPageSize; key += Warps) {
+    for (int key = warp_index(); key < kPageSize; key += kThreads / kWarp) {
       const Listing::Key from = attention.listing.key(
           attention.shape, attention.layer_offset, pages + last_.table,
           pages + arguments_.entry_rows[row].table, last_, row, lesser(first + key, count - 1));
       for (int unit = lane_index(); unit < Size / 8; unit += kWarp)
-        fetch_unit(to + key * kPitch + 16 * unit, from.tile, from.first / 8 + unit, from.quantized,
+        fetch_unit(to + offset(key, unit), from.tile, from.first / 8 + unit, from.quantized,
                    first + key < count);
     }
   }
 
   // Slots that no row sees become zeros: what they hold need not even be finite.
-  __device__ __forceinline__ void fetch(int into, bool of_values, int page, int end) const {
+  __device__ __forceinline__ void fetch(int into, bool of_values, int page, PageAddress address,
+                                        int end) const {
     const KvShape& shape = arguments_.attention.shape;
     if (page < end && Kind == Keys::kListed) {
       fetch_listed(tile(into), page * kPageSize);
     } else if (page < end) {
-      uint8_t* from = arguments_.tile(last_, page * kPageSize, blockIdx.y, of_values);
-      for (int unit = threadIdx.x; unit < kPageSize * Size / 8; unit += kThreads) {
-        const int key = unit / (Size / 8), slot = page * kPageSize + key;
-        uint8_t* to = tile(into) + key * kPitch + unit % (Size / 8) * 16;
-        fetch_unit(to, from, unit, shape.quantized, slot >= first_seen_ && slot <= last_.slot);
-      }
+      uint8_t* from =
+          address.layer(arguments_.attention.layer_offset) + shape.attended_offset(blockIdx.y, of_values);
+      const auto fetch_all = [&](bool quantized) {
+        constexpr int kUnits = Size / 8, kEach = kPageSize * kUnits / kThreads;
+        NTX_UNROLL for (int i = 0; i < kEach; ++i) {
+          const int unit = i * kThreads + opaque(threadIdx.x), key = unsigned(unit) / kUnits;
+          const int slot = page * kPageSize + key;
+          fetch_unit(tile(into) + offset(key, unit - key * kUnits), from, unit, quantized,
+                     slot >= first_seen_ && slot <= last_.slot);
+        }
+      };
+      shape.quantized ? fetch_all(true) : fetch_all(false);
     }
     commit_copies();
   }
@@ -221,7 +246,7 @@ class SlicedAttention {
       const int query = lesser(own_query(half), queries_.count - 1), row = queries_.row(query);
       views_[half] = arguments_.plan.rows[row];
       const float* from = attention.qkv + size_t(row) * attention.shape.qkv_width() +
-                          queries_.head(query) * attention.shape.query_stride() + warp_index() * kSlice;
+                          queries_.head(query) * attention.shape.query_stride() + slice() * kSlice;
       NTX_UNROLL for (int i = 0; i < kSlice / 8; ++i) {
         const float2 two = reinterpret_cast<const float2*>(from)[4 * i + lane_index() % 4];
         query_pairs_[half][i] = pack_halves(two.x * scale, two.y * scale);
@@ -232,33 +257,37 @@ class SlicedAttention {
   // Every warp ends with the same whole scores, and no longer reads the keys.
   __device__ __forceinline__ void score(const uint8_t* keys, float (&scores)[kPageSize / 8][4],
                                         int first_slot) const {
-    const uint8_t* own = keys + (lane_index() % 8 + lane_index() / 16 * 8) * kPitch +
-                         warp_index() * 2 * kSlice + lane_index() / 8 % 2 * 16;
+    const unsigned key = lane_index() % 8 + lane_index() / 16 * 8;
+    const unsigned unit = slice() * kSlice / 8 + lane_index() / 8 % 2;
     const auto &upper = query_pairs_[0], &lower = query_pairs_[1];
     NTX_UNROLL for (int i = 0; i < kSlice / 8; i += 2) {
       NTX_UNROLL for (int octet = 0; octet < kPageSize / 8; octet += 2) {
-        const uint4 k = load_matrices<false>(own + octet * 8 * kPitch + i * 16);
+        const uint4 k = load_matrices<false>(keys + offset(key, unit + i) + octet * 8 * kPitch);
         mma(scores[octet], upper[i], lower[i], upper[i + 1], lower[i + 1], k.x, k.y);
         mma(scores[octet + 1], upper[i], lower[i], upper[i + 1], lower[i + 1], k.z, k.w);
       }
     }
     if constexpr (Kind == Keys::kBiased) {
       NTX_UNROLL for (int i = 0; i < kScores; ++i) {
-        if (i / 4 % Warps != warp_index()) continue;  // each bias goes into one warp's part
+        if (i / 4 % Warps != slice()) continue;  // each bias goes into one warp's part
         const int half = i / 2 % 2, slot = first_slot + i / 4 * 8 + lane_index() % 4 * 2 + i % 2;
         const size_t query =
             queries_[lesser(own_query(half), queries_.count - 1)].place(arguments_.attention);
         scores[i / 4][i % 4] += kLog2E * arguments_.attention.bias.of(query, views_[half].slot - slot);
       }
     }
-    float* parts = reinterpret_cast<float*>(tile(2));
-    NTX_UNROLL for (int i = 0; i < kScores; ++i) parts[i * kThreads + threadIdx.x] = scores[i / 4][i % 4];
+    float4* parts = reinterpret_cast<float4*>(tile(2)) + threadIdx.x;
+    NTX_UNROLL for (int i = 0; i < kScores / 4; ++i) {
+      parts[i * kThreads] = {scores[i][0], scores[i][1], scores[i][2], scores[i][3]};
+    }
     __syncthreads();
-    NTX_UNROLL for (int i = 0; i < kScores; ++i) {
-      float sum = 0;
-      NTX_UNROLL for (int warp = 0; warp < Warps; ++warp) sum +=
-          parts[i * kThreads + warp * kWarp + lane_index()];
-      scores[i / 4][i % 4] = sum;
+    NTX_UNROLL for (int i = 0; i < kScores / 4; ++i) {
+      float (&sums)[4] = scores[i];
+      sums[0] = sums[1] = sums[2] = sums[3] = 0;
+      NTX_UNROLL for (int other = 0; other < Warps; ++other) {
+        const float4 four = parts[i * kThreads + (other - slice()) * kWarp];
+        sums[0] += four.x, sums[1] += four.y, sums[2] += four.z, sums[3] += four.w;
+      }
     }
   }
 
@@ -277,15 +306,14 @@ class SlicedAttention {
 
   __device__ __forceinline__ void add_values(const uint8_t* values,
                                              const float (&weights)[kPageSize / 8][4]) {
-    const uint8_t* own =
-        values + lane_index() % 16 * kPitch + warp_index() * 2 * kSlice + lane_index() / 16 * 16;
+    const unsigned key = lane_index() % 16, unit = slice() * kSlice / 8 + lane_index() / 16;
     NTX_UNROLL for (int octet = 0; octet < kPageSize / 8; octet += 2) {
       const auto pair = [&](int i) {
         return pack_halves(weights[octet + i / 2][i % 2 * 2], weights[octet + i / 2][i % 2 * 2 + 1]);
       };
       const uint32_t a0 = pair(0), a1 = pair(1), a2 = pair(2), a3 = pair(3);
       NTX_UNROLL for (int i = 0; i < kSlice / 8; i += 2) {
-        const uint4 v = load_matrices<true>(own + octet * 8 * kPitch + i * 16);
+        const uint4 v = load_matrices<true>(values + offset(key, unit + i) + octet * 8 * kPitch);
         mma(sums_[i], a0, a1, a2, a3, v.x, v.y);
         mma(sums_[i + 1], a0, a1, a2, a3, v.z, v.w);
       }
@@ -297,14 +325,14 @@ class SlicedAttention {
       const float total = warp_sum<4>(totals_[half]);
       const auto each_pair = [&](auto visit) {
         NTX_UNROLL for (int i = 0; i < kSlice / 8; ++i) {
-          visit(warp_index() * kSlice / 2 + lane_index() % 4 + 4 * i,
+          visit(slice() * kSlice / 2 + lane_index() % 4 + 4 * i,
                 float2{sums_[i][2 * half], sums_[i][2 * half + 1]});
         }
       };
       if (own_query(half) < queries_.count) {
         joins_[half].template take<kSlice / 8>(arguments_.attention, arguments_.chains,
                                                queries_[own_query(half)], peaks_[half], total, is_last,
-                                               warp_index() == 0 && lane_index() % 4 == 0, each_pair);
+                                               slice() == 0 && lane_index() % 4 == 0, each_pair);
       }
       restart(half, sums_, peaks_[half], totals_[half]);
     }
@@ -324,16 +352,17 @@ class SlicedAttention {
 
 // The grid is (tiles and their runs, KV heads, chains that go side by side).
 template <int Size, int Warps, Keys Kind = Keys::kPlain>
-__global__ void __launch_bounds__(Warps* kWarp, 1)
+__global__ void __launch_bounds__((SlicedAttention<Size, Warps, Kind>::kThreads), 1)
     sliced_kernel(const __grid_constant__ SlicedArguments arguments) {
   begin_kernel();
-  const Queries queries(arguments);
+  const Queries queries(arguments, block_queries(Size));
   if (queries.count > 0) SlicedAttention<Size, Warps, Kind>(queries).run();
 }
 
 // The fewest whose queries are whole runs.
 int tile_rows(const KvShape& shape) {
-  return shape.listed ? 1 : kQueries / std::gcd(kQueries, shape.heads_per_kv());
+  const int run = block_queries(shape.head_size);
+  return shape.listed ? 1 : run / std::gcd(run, shape.heads_per_kv());
 }
 
 int blocks_at_once(const KvShape& shape, int multiprocessors) {
@@ -371,7 +400,9 @@ void launch_sliced_attention(Stream& stream, int multiprocessors, const PassView
   if (attention.only_stores) return;
   const KvShape& shape = attention.shape;
   const int rows = plan.independent ? 1 : lesser(pass.row_count, tile_rows(shape));
-  const auto runs_of = [&](int count) { return ceil_div(count * shape.heads_per_kv(), kQueries); };
+  const auto runs_of = [&](int count) {
+    return ceil_div(count * shape.heads_per_kv(), block_queries(shape.head_size));
+  };
   const int runs = runs_of(rows);
   const Chains chains =
       Chains::of(attention, pass.row_count, plan.tile_count * runs * shape.kv_heads,
