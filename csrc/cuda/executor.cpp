@@ -282,8 +282,7 @@ void CudaExecutor::multiply(std::span<const Product> products) {
   for (const bool bytes : {false, true}) {
     if (for_gemm[bytes].empty()) continue;
     const GemmInput prepared = gemm_input_.in_bytes(bytes);
-    if (gemm_wants_input(input_) && std::exchange(gemm_input_in_bytes_, bytes) != bytes)
-      launch_gemm_input(stream_, input_, prepared);
+    if (std::exchange(gemm_input_in_bytes_, bytes) != bytes) launch_gemm_input(stream_, input_, prepared);
     launch_gemm(stream_, card_, input_, prepared, total_outputs_, for_gemm[bytes], split_, demands_.exact);
   }
 }

@@ -38,9 +38,9 @@ struct GroupedInput {
 // An output's bits depend on its row of weights and its row of input, and on nothing else in the launch.
 void launch_grouped_gemm(Stream& stream, const GroupedInput& input, const ExpertProducts& products,
                          std::span<const ExpertJob> jobs);
-// The same bits for so many picks, each of which is a tile of its own, and has a lone token.
-void launch_picked_gemm(Stream& stream, const InputView& input, const GemmInput& prepared,
-                        const ExpertProducts& products, const PickedExperts& picked, RowRange places);
+// The same bits for so many picks, from the input's first place on. Each is a tile of its own.
+void launch_picked_gemm(Stream& stream, const GroupedInput& input, const ExpertProducts& products,
+                        const PickedExperts& picked, int places);
 // How many prepared rows that room holds.
 int gemm_rows_within(size_t fragment_bytes, int width);
 void load_grouped_gemm_kernels();

@@ -140,9 +140,9 @@ void CudaExperts::multiply_picked_exactly(const Stage& stage, const ExpertWork& 
   const int places = pass_.row_count * picked.active, most = by_place ? most_prepared_rows(stage) : places;
   for (int first = 0; first < places; first += most) {
     const RowRange run{first, lesser(most, places - first)};
-    const InputView input = by_place ? stage.input_of(work, run) : stage.all_rows(pass_);
-    if (!gemm_prepares_lone_token(input.width)) launch_gemm_input(stream_, input, prepared);
-    launch_picked_gemm(stream_, input, prepared, stage.products, picked, run);
+    launch_gemm_input(stream_, by_place ? stage.input_of(work, run) : stage.all_rows(pass_), prepared);
+    launch_picked_gemm(stream_, {prepared, stage.input.width, nullptr, first}, stage.products, picked,
+                       run.count);
   }
 }
 

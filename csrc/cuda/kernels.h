@@ -30,11 +30,11 @@ struct PassView {
 
 // An Input, with its rows chosen.
 struct InputView {
-  const float *values = nullptr, *norm = nullptr, *up = nullptr;
-  const int* chosen = nullptr;  // null: the first `rows`
-  int rows = 0, width = 0;
-  float norm_epsilon = 0;
-  bool clamped = false, silu = false;
+  const float *values, *norm, *up;
+  const int* chosen;  // null: the first `rows`
+  int rows, width;
+  float norm_epsilon;
+  bool clamped, silu = false;
 };
 
 // Where blocks that share one result leave their parts. The last to arrive adds them up in a fixed order,
@@ -76,11 +76,6 @@ struct GemmInput {
 };
 size_t gemm_fragment_bytes(int rows, int width);
 size_t gemm_parts_bytes(int multiprocessors);
-// A block that has one token may prepare it for itself. The bits are the same.
-bool gemm_prepares_lone_token(int width);
-inline bool gemm_wants_input(const InputView& input) {
-  return input.rows > 1 || !gemm_prepares_lone_token(input.width);
-}
 void launch_gemm_input(Stream& stream, const InputView& input, const GemmInput& out);
 // If `exact`, an output's bits do not depend on the other rows of input.
 void launch_gemm(Stream& stream, const Card& card, const InputView& input, const GemmInput& prepared,

@@ -41,7 +41,7 @@ class Sensors:
 def find_sensors(setup: "Setup", root: Path = SYS) -> Sensors:
     """Those of the card that computes, and of the drives that every pass reads."""
     drives: list[Read] = []
-    if setup.plan.reads_drive:
+    if setup.plan.pass_bytes["C"]:
         bound = [partial(_or_none, read) for read in setup.source.thermometers]
         drives = [*bound] or drive_thermometers(setup.plan.network.paths, root)
     if not setup.plan.host.gpu:
