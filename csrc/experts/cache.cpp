@@ -267,6 +267,15 @@ ExpertCache::Slot* ExpertCache::weakest(ExpertTier tier, Pool& pool) {
   return found;
 }
 
+size_t ExpertCache::held_in_ram() const {
+  size_t bytes = 0;
+  for (const int expert : held_) {
+    const Entry& entry = entries_[expert];
+    if (entry.held[kInRam] && entry.slots[kInRam]) bytes += entry.pool->slot_bytes;
+  }
+  return bytes;
+}
+
 bool ExpertCache::start_read(int expert, bool needed) {
   const Entry& entry = entries_[expert];
   if (entry.slots[kInRam]) return true;
@@ -279,7 +288,10 @@ bool ExpertCache::start_read(int expert, bool needed) {
     reader_->wait(*other.read);
     slot = &other;
   }
-  if (!slot || (!needed && worth(kInRam, *slot) >= kNeededInThisPass)) return false;
+  if (!slot) return false;
+  // Evicting one that the pass has yet to use costs a read, so this layer's take turns in a few slots.
+  if (worth(kInRam, *slot) >= kNeededInThisPass && (!needed || held_in_ram() >= layout_.stream.slot_bytes))
+    return false;
   link_.wait_on_host(greater(std::exchange(slot->filled, 0), std::exchange(slot->copied, 0)));
   const ExpertShape shape(layout_, expert);
   assign(kInRam, *slot, expert);

@@ -97,6 +97,7 @@ class ExpertCache {
   void assign(ExpertTier tier, Slot& slot, int expert);
   void note_move(int expert);
   Slot* outranked_by(int expert);
+  size_t held_in_ram() const;  // bytes
   float worth_in_ram(int expert) const;
   float worth(ExpertTier tier, const Slot& slot) const;
   Slot* weakest(ExpertTier tier, Pool& pool);

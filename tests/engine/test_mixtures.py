@@ -367,10 +367,11 @@ def test_experts_are_requantised_only_where_they_are_paged(tmp_path, monkeypatch
         assert 0 < typical_error(prefill_then_decode(runner, TOKENS[:20], 2), expected) < INT8_TOLERANCE
 
 
-def test_no_expert_that_a_prompt_has_yet_to_use_is_displaced_by_a_promotion(tmp_path):
+def test_a_prompt_displaces_hardly_any_expert_that_it_has_yet_to_use(tmp_path):
     path = tmp_path / "model.gguf"
     sizes = Preset(Dimensions(12, 128, 256, 2, 1, 64, 512, 8, 2))
     write_random(blueprint_of("deep", known_families()["qwen3moe"], sizes), path, "Q8_0")
     with load(path, "cpu", rows=256, tiers=(1, 0, 0), experts=caches(48, 24)) as runner:
         feed(runner, range(256))
         assert runner.expert_counts.uses_a == 48
+        assert runner.expert_counts.uses_c <= 24 + 2  # two in RAM make room for the first reads
