@@ -11,7 +11,9 @@ from ntx.plan.placement import as_used
 from ntx.plan.plan import Plan
 from ntx.plan.speed import state_reads
 
-_ATTENTION_EFFICIENCY = {"cuda": 0.7, "cpu": 0.5}  # beside products with weights
+# Of attention, beside products with weights. Those a GeForce takes as integers, which is faster than halves.
+_ON_A_CPU, _ON_A_GEFORCE = 0.5, 0.7
+_ON_OTHER_CARDS = {False: 0.95, True: 0.72}  # by whether keys are quantised
 _PASS_EFFICIENCY = 0.85  # the rest goes to norms, conversions and the host
 # On a GPU, a long pass pads each expert's rows to a tile, and waits in each layer for the host to group them.
 _PADDING_ROWS = 32
@@ -50,7 +52,7 @@ def _slice_seconds(plan: Plan, rates: Rates, products: float, start: int, end: i
         layers * 2 * (state.readers or state.heads) * state.head_size * state.seen((start + end) / 2)
         for state, layers in network.states.items()
     )
-    multiplying = rows * (weights + attended / _ATTENTION_EFFICIENCY[plan.device]) / products
+    multiplying = rows * (weights + attended / _attention_efficiency(plan)) / products
     computing = max(multiplying, sum(tiers.values()) / rates.compute) / _PASS_EFFICIENCY
     if plan.host.gpu:
         computing += rows * _row_seconds(plan, rates)
@@ -65,6 +67,15 @@ def _slice_seconds(plan: Plan, rates: Rates, products: float, start: int, end: i
                 0, between_experts - network.routed_layers * plan.experts.transit_bytes / rates.link
             )
     return max(computing, over_link)
+
+
+def _attention_efficiency(plan: Plan) -> float:
+    """An imagined card stands for a GeForce."""
+    if not plan.host.gpu:
+        return _ON_A_CPU
+    name = plan.host.device_name
+    is_other = name.startswith("NVIDIA") and "GeForce" not in name
+    return _ON_OTHER_CARDS[plan.limits.kv_quantized] if is_other else _ON_A_GEFORCE
 
 
 def _row_seconds(plan: Plan, rates: Rates) -> float:

@@ -18,7 +18,7 @@ ROOFLINE_ALLOWANCE = 2 * GIB
 # Kernels reach about this share of the memory's rate, and each on a GPU has this fixed cost.
 _KERNEL_EFFICIENCY = 0.9
 _KERNEL_SECONDS = 3.4e-6
-_KERNELS = {Attend: 3, Route: 2, Experts: 4}  # of the operations that count for more than one
+_KERNELS = {Attend: 2.4, Route: 1.4, Experts: 4}  # of the operations that count for more than one
 _CPU_EFFICIENCY = 0.9  # the rest goes to threads waiting for one another
 _ATTENTION_EFFICIENCY = {"cuda": 0.88, "cpu": 0.75}
 _HAND_OVER_SECONDS = 20e-6  # for each layer whose attention the CPU shares
@@ -121,7 +121,7 @@ def _weight_seconds(
     return seconds
 
 
-def _kernels(plan: Plan) -> int:
+def _kernels(plan: Plan) -> float:
     operations = plan.network.own(object)
     chained = sum(
         isinstance(first, Compute) and isinstance(second, Compute) and first.parts == second.parts
