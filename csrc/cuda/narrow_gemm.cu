@@ -88,6 +88,38 @@ struct PickedArguments : Common {
   }
 };
 
+// A warp copies its rows in the order in which they wait, so that adjacent lanes ask for adjacent bytes.
+template <class F, int TileRows>
+class RowCopier {
+  using Stage = Staging<F, true>;
+  static constexpr int kUnits = Stage::kPitch / 16, kCopies = ceil_div(TileRows * kUnits, kWarp);
+
+ public:
+  __device__ __forceinline__ RowCopier(int first_row, int last_row, int row_bytes) {
+    NTX_UNROLL for (int i = 0; i < kCopies; ++i) {
+      const int place = item(i) / kUnits, each = TileRows / 8;
+      const int row = Stage::kUnit == 16 ? place : place / each + place % each * 8;
+      offsets_[i] = lesser(first_row + row, last_row) * row_bytes;
+    }
+  }
+
+  __device__ __forceinline__ void copy(const uint8_t* tile, unsigned step, int width, uint8_t* to) const {
+    int bytes = Stage::kBytes;
+    if (F::kWeights < kDepth) bytes = lesser(kDepth, width - int(step) * kDepth) / F::kWeights * F::kBytes;
+    NTX_UNROLL for (int i = 0; i < kCopies; ++i) {
+      const uint32_t start = offsets_[i] + step / Stage::kSteps * Stage::kBytes;
+      const uint32_t own = start / Stage::kUnit * Stage::kUnit + item(i) % kUnits * 16;
+      const bool wanted = item(i) < TileRows * kUnits && own < start + bytes;
+      copy_line_async_if(wanted, to + 16 * item(i), tile + own);
+    }
+  }
+
+ private:
+  static __device__ __forceinline__ unsigned item(int copy) { return copy * kWarp + threadIdx.x % kWarp; }
+
+  uint32_t offsets_[kCopies];
+};
+
 template <class Arithmetic, class F, class Arguments>
 __device__ __forceinline__ void multiply_split(const Arguments& common, const Task& task, int first_row,
                                                int split, float (&sums)[4]) {
@@ -106,8 +138,10 @@ __device__ __forceinline__ void multiply_split(const Arguments& common, const Ta
   const auto choose_buffer = [&](int buffer) {
     rows.warp_stage = warp_index() * layout.warp_bytes + buffer * kTileRows * kPitch<F>;
   };
+  const RowCopier<F, kTileRows> copier(first_row - lane / 4 - skipped, task.product.rows - 1 - skipped,
+                                       row_bytes);
   const auto fetch = [&](int step) {
-    if (step < end_step) rows.template fetch<F>(step, lane);
+    if (step < end_step) copier.copy(rows.tile, step, common.width, shared_memory() + rows.warp_stage);
     commit_copies();
   };
   start_table_copy<F>(layout.table_offset);

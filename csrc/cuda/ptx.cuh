@@ -58,6 +58,14 @@ __device__ __forceinline__ void copy_async_if(bool wanted, void* shared, const v
                : "memory");
 }
 
+// The same, which brings the rest of the line to L2.
+__device__ __forceinline__ void copy_line_async_if(bool wanted, void* shared, const void* global) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p cp.async.cg.shared.global.L2::128B [%0], [%1], 16; }"
+               :
+               : "r"(shared_address(shared)), "l"(global), "r"(int(wanted))
+               : "memory");
+}
+
 __device__ __forceinline__ void prefetch(const void* global) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(global));
 }

@@ -25,6 +25,10 @@ inline void copy_async_if(bool wanted, void* shared, const void* global) {
   if (wanted) copy_async(shared, global);
 }
 
+inline void copy_line_async_if(bool wanted, void* shared, const void* global) {
+  copy_async_if(wanted, shared, global);
+}
+
 inline void prefetch(const void*) {}
 
 template <int Pending>
