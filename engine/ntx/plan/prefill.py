@@ -17,7 +17,7 @@ _ON_OTHER_CARDS = {False: 0.95, True: 0.72}  # by whether keys are quantised
 _PASS_EFFICIENCY = 0.85  # the rest goes to norms, conversions and the host
 # On a GPU, a long pass pads each expert's rows to a tile, and waits in each layer for the host to group them.
 _PADDING_ROWS = 32
-_GROUPING_SECONDS, _CHOICE_SECONDS = 100e-6, 0.15e-6
+_GROUPING_SECONDS, _CHOICE_SECONDS = 180e-6, 0.15e-6
 _DELTA_SECONDS = 0.35e-6  # for a row in a recurrent layer on a GPU, which takes its rows one after another
 _ELEMENTWISE_EFFICIENCY = 0.4
 _EXPERT_COPY_EFFICIENCY = 0.9  # each expert is a copy of its own
