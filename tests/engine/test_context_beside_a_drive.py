@@ -1,12 +1,17 @@
 """Where RAM has no room for a long context, weights hold its VRAM, and go to the drive as it fills."""
 
 import os
+import random
 import shutil
 
 import numpy as np
 import pytest
 
+from ntx.decode.draft.lookup import LookupDrafter
+from ntx.decode.draft.pacing import FixedSize
+from ntx.decode.draft.speculation import Speculation
 from ntx.decode.request import AnswerSettings, Request
+from ntx.decode.sampling import SamplingSettings
 from ntx.decode.scheduler import Scheduler
 from ntx.errors import EngineError
 from ntx.families.description import known_families
@@ -148,3 +153,31 @@ def test_pages_that_are_copied_or_restored_get_room_too(model, tmp_path, backend
     assert process(model.path, tmp_path, FIRST, forked, backend=backend, **DROPPING) == expected
     restored = process(model.path, tmp_path, SECOND, backend=backend, **DROPPING)
     assert restored == process(model.path, None, FIRST, SECOND, backend=backend, rows=40)
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen3moe", "gpt-oss", "qwen4exp"])
+def test_answers_stay_the_same_while_chats_fork_draft_and_fall_idle(tiny_gguf, monkeypatch, name):
+    monkeypatch.setattr("ntx.runtime.runner._IDLE_READINGS", 2)
+    options = {"ctx": 384, "rows": 40, "tiers": (1, 0, 0), "sequences": 3, "exact": True}
+    if experts := known_families()[name].tiny.sizes.experts:
+        options["experts"] = caches(2 * experts, 3)
+
+    def answers_and_loans(**dropping):
+        chance, generations, loans = random.Random(1), [], []
+        histories = [chance.choices(range(40), k=250) for _ in range(3)]
+        with load(tiny_gguf(name, "F16"), "cpu", **options, **dropping) as runner:
+            scheduler = Scheduler(runner, Vocabulary(), 3, Speculation([LookupDrafter()], FixedSize(4)))
+            for _ in range(25):
+                for _ in range(chance.choice([1, 1, 2, 3])):
+                    prompt = chance.choice(histories)[: chance.choice([3, 10, 40, 70, 140, 250])]
+                    settings = AnswerSettings(SamplingSettings(temperature=0), 25, ignore_eos=True)
+                    generations.append(scheduler.prepare(Request([*prompt, chance.randrange(40)], settings)))
+                    scheduler.add(generations[-1])
+                while scheduler.busy:
+                    scheduler.step()
+                    loans.append(runner._loaded().loans_out()[0])
+        return [each.tokens for each in generations], loans
+
+    answers, loans = answers_and_loans(spilled=288, drops=True)
+    assert answers == answers_and_loans()[0]
+    assert np.count_nonzero(np.diff(loans) < 0) > 3
