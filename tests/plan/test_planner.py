@@ -1,7 +1,6 @@
 """The planner is pure, so it is tested on models and hosts that are only described."""
 
 import dataclasses
-from dataclasses import replace
 
 import pytest
 from hypothesis import given, settings
@@ -52,7 +51,9 @@ def plan_for(network, profile, ctx=4096, sequences=None, **options):
         borrowed = (limits.rows_at_once - own_rows) * row + waiting
         work = own_rows * row, limits.rows_at_once * 12288
         whole = Footprint(*kv, *work, kv_idle=limits.idle_tokens * token, borrowed=borrowed)
-        return replace(whole, kv_spilled=0, kv_unplaced=kv[1]) if limits.drops_for_context else whole
+        return (
+            dataclasses.replace(whole, kv_spilled=0, kv_unplaced=kv[1]) if limits.drops_for_context else whole
+        )
 
     return plan_network(
         network, profile, RuntimeOptions(ctx=ctx, **options), footprint, Workload(1, sequences)
@@ -145,7 +146,7 @@ def test_a_long_context_spills_to_ram_and_leaves_the_weights_in_vram():
     assert long.ram_overhead["spilled KV cache"] == 7 * short.kv_bytes
     assert long.tier_bytes["A"] == pytest.approx(short.tier_bytes["A"], rel=0.01)
     assert plan_for(BIG, host(), ctx=32768).limits.spilled_tokens == 0
-    # Where it would push weights to the drive, it stays in VRAM if it can.
+    # Where it would push weights to the drive, it takes no RAM if VRAM can hold it.
     assert plan_for(BIG, host(), vram=24 * GIB, ram=12 * GIB, ctx=32768).spilled_bytes == 0
     assert plan_for(BIG, host(), vram=8 * GIB, ram=12 * GIB, ctx=32768).limits.spilled_tokens > 0
 

@@ -66,13 +66,16 @@ def borrowing(fitter: Fitter, plan: Plan, longest: int, fit: Callable[[Limits], 
     whole = with_longest((*[DRIVE_CHUNK_ROWS] * reads, *BORROWING_CHUNK_ROWS, *CHUNK_ROWS)) or same
     if not reads or not whole.experts or whole.streams:
         return whole
-    best, least = whole, _WORTH_SLICING * _prompt_cost(whole)
+    best, least = whole, _WORTH_SLICING * _prompt_cost(with_most_on_drive(whole))
     for slice_rows in _SLICE_ROWS:
         if _link_bytes(deep, slice_rows) / slice_rows >= least:
             break
         sliced = with_longest(SLICED_CHUNK_ROWS, slice_rows)
-        if sliced and _keeps_two_layers(with_most_on_drive(sliced)) and _prompt_cost(sliced) < least:
-            best, least = sliced, _prompt_cost(sliced)
+        if not sliced:
+            continue
+        deep_sliced = with_most_on_drive(sliced)
+        if _keeps_two_layers(deep_sliced) and (cost := _prompt_cost(deep_sliced)) < least:
+            best, least = sliced, cost
     return best
 
 
@@ -84,7 +87,7 @@ def _link_bytes(plan: Plan, rows: int) -> int:
 def _prompt_cost(plan: Plan) -> float:
     """For a token of a long prompt: the drive is read for each chunk, and the link crossed for each slice."""
     chunk, at_once = plan.limits.max_rows, plan.limits.rows_at_once
-    lending = during_pass(with_most_on_drive(plan), chunk)
+    lending = during_pass(plan, chunk)
     return LINK_TO_DRIVE * lending.bytes_for(chunk)["C"] / chunk + _link_bytes(lending, at_once) / at_once
 
 
