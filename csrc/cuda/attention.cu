@@ -80,7 +80,7 @@ class BlockAttention : Task<Size> {
     int step = walk.start();
     const bool side_by_side = arguments_.chains.parts;
     start(step, steps_, arguments_.plan.independent, walk.takes(steps_ - 1), side_by_side);
-    ChainJoin joins[2];
+    ChainSums<Size / 8, Size <= 128> joins[2];
     do {
       for (bool goes_on = step < steps_; goes_on;) {
         const int next = walk.after(step);
@@ -91,9 +91,9 @@ class BlockAttention : Task<Size> {
         const int query = own_query(half);
         const float total = warp_sum<4>(totals_[half]);
         if (query < queries_) {
-          joins[half].template take<Size / 8>(
-              arguments_.attention, arguments_.chains, {row_of(query), head_of(query)}, peaks_[half], total,
-              step == steps_, lane_index() % 4 == 0, [&](auto visit) { each_pair(half, visit); });
+          joins[half].take(arguments_.attention, arguments_.chains, {row_of(query), head_of(query)},
+                           peaks_[half], total, step == steps_, lane_index() % 4 == 0,
+                           [&](auto visit) { each_pair(half, visit); });
         }
         restart(half, sums_, peaks_[half], totals_[half]);
       }

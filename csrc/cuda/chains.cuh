@@ -76,10 +76,15 @@ struct ChainJoin {
     peak = risen, total = weights.join(total, chain_total);
     return weights;
   }
+};
 
-  // Takes a lane's part of a chain. `each_pair(visit)` gives its sums as so many Pairs, with their place in
-  // the head. Between chains the sums wait where the result will be, since there are no registers for them.
-  template <int Pairs, class EachPair>
+// A lane's part of a query's chains, which is so many Pairs of sums. Between chains they wait InRegisters, or
+// else where the result will be.
+template <int Pairs, bool InRegisters>
+class ChainSums : ChainJoin {
+ public:
+  // `each_pair(visit)` gives a chain's sums, with their place in the head.
+  template <class EachPair>
   __device__ __forceinline__ void take(const Attention& attention, const Chains& chains, Query query,
                                        float chain_peak, float chain_total, bool is_last, bool reports,
                                        EachPair each_pair) {
@@ -94,14 +99,22 @@ struct ChainJoin {
     const float factor = is_last ? query.final_factor(attention, peak, total, reports) : 1;
     float2* out = reinterpret_cast<float2*>(attention.out + query.place(attention) * size);
     // All loads go before the first store, or each would wait for the one before.
-    float2 earlier[Pairs];
-    int loaded = 0, stored = 0;
-    each_pair([&](int at, float2) { earlier[loaded++] = has_sums ? out[at] : float2{0, 0}; });
-    each_pair([&](int at, float2 two) {
-      const float2 own = earlier[stored++];
-      out[at] = {weights.join(own.x, two.x) * factor, weights.join(own.y, two.y) * factor};
+    int loaded = 0, joined = 0, stored = 0;
+    if constexpr (!InRegisters)
+      each_pair([&](int at, float2) { sums_[loaded++] = has_sums ? out[at] : float2{0, 0}; });
+    each_pair([&](int, float2 two) {
+      float2& own = sums_[joined++];
+      own = {weights.join(own.x, two.x), weights.join(own.y, two.y)};
+    });
+    if (InRegisters && !is_last) return;
+    each_pair([&](int at, float2) {
+      const float2 own = sums_[stored++];
+      out[at] = {own.x * factor, own.y * factor};
     });
   }
+
+ private:
+  float2 sums_[Pairs] = {};
 };
 
 }  // namespace ntx::cuda

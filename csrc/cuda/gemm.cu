@@ -19,6 +19,17 @@ struct GemmArguments {
   int warp_stage_bytes, table_offset;
 };
 
+__device__ __forceinline__ void add(float4 four, float (&sum)[4]) {
+  sum[0] += four.x, sum[1] += four.y, sum[2] += four.z, sum[3] += four.w;
+}
+
+// Leaves zeros.
+__device__ __forceinline__ float4 take(float (&sum)[4]) {
+  const float4 four{sum[0], sum[1], sum[2], sum[3]};
+  sum[0] = sum[1] = sum[2] = sum[3] = 0;
+  return four;
+}
+
 // Returns false in the blocks that leave the result to another.
 template <int Octets>
 __device__ __forceinline__ bool join_splits(const SplitScratch& scratch, Sums<Octets>& sums) {
@@ -27,18 +38,10 @@ __device__ __forceinline__ bool join_splits(const SplitScratch& scratch, Sums<Oc
     return reinterpret_cast<float4*>(scratch.parts) + ((tile * splits + split) * 2 * Octets + i) * kThreads +
            threadIdx.x;
   };
-  NTX_UNROLL for (int i = 0; i < 2 * Octets; ++i) {
-    float (&sum)[4] = sums[i / 2][i % 2];
-    *part(blockIdx.z, i) = {sum[0], sum[1], sum[2], sum[3]};
-    sum[0] = sum[1] = sum[2] = sum[3] = 0;
-  }
+  NTX_UNROLL for (int i = 0; i < 2 * Octets; ++i) * part(blockIdx.z, i) = take(sums[i / 2][i % 2]);
   if (!arrive_last(scratch.counters + tile, splits)) return false;
   for (int split = 0; split < splits; ++split) {
-    NTX_UNROLL for (int i = 0; i < 2 * Octets; ++i) {
-      const float4 four = __ldcg(part(split, i));
-      float (&sum)[4] = sums[i / 2][i % 2];
-      sum[0] += four.x, sum[1] += four.y, sum[2] += four.z, sum[3] += four.w;
-    }
+    NTX_UNROLL for (int i = 0; i < 2 * Octets; ++i) add(__ldcg(part(split, i)), sums[i / 2][i % 2]);
   }
   return true;
 }
@@ -89,21 +92,26 @@ __global__ void __launch_bounds__(kThreads, blocks_per_multiprocessor(Octets))
   fetch_fragments(first_step);
   commit_copies();
 
-  Sums<Octets> sums = {}, split_sums = {};
-  int split_end = arguments.split_steps;
-  const auto end_split = [&](int step) {
-    if (!InTurn || step + 1 != lesser(split_end, steps)) return;
-    split_end += arguments.split_steps;
-    NTX_UNROLL for (int i = 0; i < 8 * Octets; ++i) {
-      float& part = split_sums[i / 8][i / 4 % 2][i % 4];
-      sums[i / 8][i / 4 % 2][i % 4] += part, part = 0;
+  constexpr bool kIsLargest = Octets == kMaxOctets || std::is_same_v<Arithmetic, Bytes>;
+  Sums<Octets> sums = {};
+  if constexpr (InTurn) {
+    float4 earlier[2 * Octets];
+    for (int first = 0;; first += arguments.split_steps) {
+      const int stop = lesser(steps, first + arguments.split_steps);
+      multiply_steps<Arithmetic, Set, Octets, kIsLargest>(type, rows, first, stop, steps,
+                                                          arguments.table_offset, sums, fetch_fragments);
+      // The largest tiles have no registers left for them. An opaque index keeps them in local memory.
+      float4* totals = earlier + (kIsLargest ? opaque(0) : 0);
+      NTX_UNROLL for (int i = 0; i < 2 * Octets; ++i)
+          add(first > 0 ? totals[i] : float4{0, 0, 0, 0}, sums[i / 2][i % 2]);
+      if (stop == steps) break;
+      NTX_UNROLL for (int i = 0; i < 2 * Octets; ++i) totals[i] = take(sums[i / 2][i % 2]);
     }
-  };
-  multiply_steps<Arithmetic, Set, Octets,
-                 !InTurn && (Octets == kMaxOctets || std::is_same_v<Arithmetic, Bytes>)>(
-      type, rows, first_step, end_step, arguments.table_offset, InTurn ? split_sums : sums, fetch_fragments,
-      end_split);
-  if (!InTurn && gridDim.z > 1 && !join_splits<Octets>(arguments.scratch, sums)) return;
+  } else {
+    multiply_steps<Arithmetic, Set, Octets, kIsLargest>(type, rows, first_step, end_step, end_step,
+                                                        arguments.table_offset, sums, fetch_fragments);
+    if (gridDim.z > 1 && !join_splits<Octets>(arguments.scratch, sums)) return;
+  }
 
   // Looked up again, so that it takes no registers during the loop.
   const ProductList::Share share = arguments.list.find(opaque(blockIdx.y));
@@ -145,7 +153,7 @@ constexpr Kernel kKernel{std::is_same_v<Arithmetic, Bytes>, Set, Octets, InTurn,
                          gemm_kernel<Arithmetic, Set, Octets, InTurn>};
 
 constexpr FormatSet kBasic = FormatSet::kBasic, kExtended = FormatSet::kExtended;
-constexpr int kInTurnOctets = kMaxOctets / 2;  // since it has two sets of sums
+constexpr int kInTurnOctets = kMaxOctets / 2;  // the most with registers for two sets of sums
 
 // By rising size.
 constexpr Kernel kKernels[] = {
@@ -159,6 +167,7 @@ constexpr Kernel kKernels[] = {
     kKernel<Bytes, kBasic, Bytes::kOctets>,
     kKernel<Bytes, kExtended, Bytes::kOctets>,
     kKernel<Halves, kBasic, kInTurnOctets, true>,
+    kKernel<Halves, kBasic, kMaxOctets, true>,
     kKernel<Halves, kExtended, kInTurnOctets, true>,
     kKernel<Bytes, kBasic, kInTurnOctets, true>,
     kKernel<Bytes, kExtended, kInTurnOctets, true>,
@@ -228,10 +237,11 @@ struct Extent {
     return chosen;
   }
 
+  bool fills_card(int rows, int octets) const { return tiles(rows, octets) >= card.multiprocessors; }
+
   // For splits that were chosen for another number of rows.
   bool takes_in_turn(int rows, int split_steps) const {
-    const bool fills_card = tiles(rows, kInTurnOctets) >= card.multiprocessors;
-    return split_steps < steps && (fills_card || !has_room_for_parts(rows, split_steps));
+    return split_steps < steps && (fills_card(rows, kInTurnOctets) || !has_room_for_parts(rows, split_steps));
   }
 };
 
@@ -249,8 +259,9 @@ void launch_set(FormatSet set, Stream& stream, const Card& card, const InputView
   for (const Product& product : products) stage_bytes = greater(stage_bytes, warp_stage_bytes(product.type));
   const auto table_offset = [&] { return 2 * kernel->octets * extent.octet_bytes() + kWarps * stage_bytes; };
   const auto shared_bytes = [&] { return size_t(table_offset() + shared_table_bytes(products)); };
-  // F32 weights. Narrower tiles change no result.
-  if (shared_bytes() > kSharedLimit) kernel = &kernel_for(false, set, kMaxOctets / 2 * kOctet, in_turn);
+  // F32 weights, or too few tiles for the card. Narrower ones change no result.
+  if (shared_bytes() > kSharedLimit || (in_turn && !extent.fills_card(input.rows, kernel->octets)))
+    kernel = &kernel_for(prepared.bytes, set, kMaxOctets / 2 * kOctet, in_turn);
 
   const ProductList list =
       list_products(products, [](const Product& each) { return ceil_div(each.rows, kBlockRows); });

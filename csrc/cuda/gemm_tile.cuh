@@ -215,16 +215,17 @@ struct Halves {
   }
 };
 
-// Adds the products of a run of steps, the first of which has been fetched, and calls `after` behind each.
+// Adds the products of the steps up to `stop`, the first of which has been fetched. Each fetches the next, up
+// to `end_step`.
 //
 // A loop of its own for each format is a tenth faster, since the sums then stay in their registers. It takes
 // long to compile, so only the kernels that read long prompts have one.
-template <class Arithmetic, FormatSet Set, int Octets, bool OwnLoops, class Fetch, class After>
+template <class Arithmetic, FormatSet Set, int Octets, bool OwnLoops, class Fetch>
 __device__ __forceinline__ void multiply_steps(WeightType type, const WeightRows<4>& rows, int first_step,
-                                               int end_step, int table_offset, Sums<Octets>& sums,
-                                               Fetch fetch_fragments, After after) {
+                                               int stop, int end_step, int table_offset, Sums<Octets>& sums,
+                                               Fetch fetch_fragments) {
   const auto loop = [&](auto with_own_format) {
-    for (int step = first_step; step < end_step; ++step) {
+    for (int step = first_step; step < stop; ++step) {
       await_copies<0>();
       __syncthreads();
       if (step + 1 < end_step) fetch_fragments(step + 1);
@@ -236,7 +237,6 @@ __device__ __forceinline__ void multiply_steps(WeightType type, const WeightRows
       commit_copies();
       operand.template multiply<Octets>(shared_memory() + step % 2 * (Octets * Arithmetic::kOctetBytes),
                                         sums);
-      after(step);
     }
   };
   if constexpr (OwnLoops) {

@@ -109,7 +109,7 @@ __global__ void __launch_bounds__(kThreads, blocks_per_multiprocessor(Octets))
 
   Sums<Octets> sums = {};
   multiply_steps<Arithmetic, Set, Octets, std::is_same_v<Arithmetic, Bytes>>(
-      type, rows, 0, steps, arguments.shared.table_offset, sums, fetch_fragments, [](int) {});
+      type, rows, 0, steps, steps, arguments.shared.table_offset, sums, fetch_fragments);
 
   // Looked up again, so that they take no registers during the loop.
   const unsigned part = opaque(blockIdx.y), thread = opaque(threadIdx.x);

@@ -330,9 +330,8 @@ class SlicedAttention {
         }
       };
       if (own_query(half) < queries_.count) {
-        joins_[half].template take<kSlice / 8>(arguments_.attention, arguments_.chains,
-                                               queries_[own_query(half)], peaks_[half], total, is_last,
-                                               slice() == 0 && lane_index() % 4 == 0, each_pair);
+        joins_[half].take(arguments_.attention, arguments_.chains, queries_[own_query(half)], peaks_[half],
+                          total, is_last, slice() == 0 && lane_index() % 4 == 0, each_pair);
       }
       restart(half, sums_, peaks_[half], totals_[half]);
     }
@@ -347,7 +346,7 @@ class SlicedAttention {
   uint32_t query_pairs_[2][kSlice / 8];
   float sums_[kSlice / 8][4] = {};
   float peaks_[2] = {kNoPeak, kNoPeak}, totals_[2] = {0, 0};
-  ChainJoin joins_[2];
+  ChainSums<kSlice / 8, false> joins_[2];
 };
 
 // The grid is (tiles and their runs, KV heads, chains that go side by side).

@@ -223,6 +223,7 @@ void Mixture::start_reads() {
       return;
   }
   if (std::exchange(predicts_, false)) read_predicted();
+  if (under_way > 0) read_next_layer();
 }
 
 void Mixture::read_predicted() {
