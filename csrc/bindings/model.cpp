@@ -156,9 +156,11 @@ void bind_model(py::module_& module) {
       .def("forward", &forward)
       .def("forward_layers", &forward_layers)
       .def("measure_layers", &measure_layers)
-      .def(
-          "loans_out",
-          [](const Model& model) { return std::pair(model.loans_out(kContext), model.loans_out(kLongPass)); })
+      .def("loans_out",
+           [](const Model& model) {
+             return std::tuple(model.loans_out(kContext), model.loans_out(kLongPass),
+                               model.loans_out(kRecurrent));
+           })
       .def("set_window_frames",
            [](Model& model, int group, const Array<int>& frames) {
              set_by_page(model.window_frames(group), frames);

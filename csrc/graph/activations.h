@@ -16,6 +16,7 @@ class Activations {
       : network_(network), sizes_(sizes), memory_(memory), places_(sizes.own) {}
 
   int rows() const { return places_.rows; }
+  int rows_at_once() const { return places_.at_once; }
   bool stages() const { return places_.stages; }
   // What they held is lost.
   void move_to(BufferPlaces places) { places_ = std::move(places), origin_ = {}; }

@@ -330,6 +330,8 @@ class Checker {
                   std::ranges::count(layout_.loans[borrower], kAbsent, &Loan::pool) == 0,
               "a matrix that is left to the drive needs a ring to be read into");
     }
+    require(std::ranges::count(layout_.loans[kRecurrent], kAbsent, &Loan::pool) == 0,
+            "only experts lend to recurrent states");
   }
 
   void check_routed(const RoutedLayer& layer) const {
@@ -403,7 +405,7 @@ ExpertLayout ModelLayout::expert_layout() const {
     layout.layers.push_back({matrices[gate], up == kAbsent ? MatrixLayout{} : matrices[up], matrices[down]});
     layout.runs.push_back(int(std::ranges::count(sets, sets[i])));
   }
-  for (const Borrower borrower : {kContext, kLongPass}) {
+  for (const Borrower borrower : {kContext, kLongPass, kRecurrent}) {
     for (int i = 0; i < int(loans[borrower].size()); ++i) {
       const Loan& loan = loans[borrower][i];
       if (loan.pool != kAbsent) layout.loans.push_back({borrower, i, loan.pool, loan.slots});

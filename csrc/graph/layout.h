@@ -22,7 +22,7 @@ struct ModelLayout {
   bool drops_chunk_loans = false;                   // what a long pass displaces is left to the drive
 
   bool drops(Borrower borrower) const {
-    return borrower == kContext ? limits.drops_for_context : drops_chunk_loans;
+    return borrower == kContext ? limits.drops_for_context : borrower == kLongPass && drops_chunk_loans;
   }
   // Null for kAbsent.
   const float* host_vector(int index) const { return index == kAbsent ? nullptr : vectors.at(index).data(); }

@@ -52,6 +52,9 @@ class Mixture {
   void lend(Borrower borrower, int loans) { cache_.lend(executor_, borrower, loans); }
 
   bool reads_drive() const { return cache_.reads_drive(); }
+  // How often all experts can cross the link in half the time that a drive of this rate needs to bring its
+  // own. It is 0 without measured rates, so that the bits then do not depend on them.
+  double crossings_hidden_by(double drive_rate) const;
   const ExpertUsage& usage() const { return usage_; }
   ExpertCounts counts() const;
   // Of the last pass: [layer][row][choice].

@@ -27,6 +27,14 @@ std::pair<std::vector<int>, size_t> Mixture::of_layer(int ahead, ExpertTier tier
   return {likeliest, unsure - likeliest.begin()};
 }
 
+double Mixture::crossings_hidden_by(double drive_rate) const {
+  size_t bytes[kExpertTiers] = {};
+  for (int expert = 0; expert < experts_.layer_count() * experts_.experts; ++expert)
+    bytes[cache_.tier(expert)] += ExpertShape(experts_, expert).bytes();
+  if (layout_.experts.rates.empty() || bytes[kOnDrive] == 0) return 0;
+  return double(bytes[kOnDrive]) / drive_rate / 2 / divider_.link_seconds(bytes[kInRam] + bytes[kOnDrive]);
+}
+
 // The drive goes on while the device attends. What would land in VRAM has no place to wait.
 void Mixture::read_next_layer() {
   if (!reads_drive() || (landing_ && !is_sliced())) return;

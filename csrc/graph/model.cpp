@@ -53,7 +53,8 @@ Model::Model(std::shared_ptr<Device> device, std::shared_ptr<Source> source, Mod
                    layout_.drops(kContext) ? Loans::Terms::kDrop : Loans::Terms::kTrade,
                    sizes_.state.host_bytes()),
              Loans(*device_, *loader_, layout_.loan_sizes(kLongPass),
-                   layout_.drops(kLongPass) ? Loans::Terms::kDrop : Loans::Terms::kMirror, sizes_.own.end)},
+                   layout_.drops(kLongPass) ? Loans::Terms::kDrop : Loans::Terms::kMirror, sizes_.own.end),
+             Loans(*device_, *loader_, layout_.loan_sizes(kRecurrent), Loans::Terms::kTrade, 0)},
       weights_(*device_, layout_, loans_, *loader_),
       embedder_(*device_, *source_, layout_, weights_),
       state_(*device_, loans_[kContext], sizes_.state),
@@ -63,13 +64,13 @@ Model::Model(std::shared_ptr<Device> device, std::shared_ptr<Source> source, Mod
   loans_[kLongPass].needed_for(sizes_.longest.end);  // which throws now, not at the first long prompt
   executor_->set_patience(layout_.stream.timeout);
   if (!layout_.network.tracks.empty())
-    recurrent_.emplace(*device_, sizes_.recurrent, layout_.limits.kv_pages);
+    recurrent_.emplace(*device_, sizes_.recurrent, layout_.limits.kv_pages, loans_[kRecurrent]);
   const LookUp* look_up = layout_.network.first<LookUp>();
   if (look_up) table_.emplace(*device_, *source_, layout_, *look_up, weights_);
   if (!layout_.network.routed.empty())
     mixture_.emplace(*device_, *source_, layout_, weights_, activations_, loans_, *executor_, *loader_,
                      trace_);
-  loader_->run(progress);
+  drive_rate_ = loader_->run(progress);
   loader_.reset();
   loans_[kLongPass].finish_loading(executor_->queue());
   if (const int threads = layout_.limits.helper_threads)
@@ -96,17 +97,12 @@ Model::~Model() {
   }
 }
 
-// A loan is made as soon as a pass needs it. It is returned once doing without its weights has cost as much
-// as returning it and making it again would, so that short and long passes can take turns.
-int Model::loans_for(const Pass& pass) {
-  const int needed = state_.pages().note_use(pass);
-  const int lent = loans_[kContext].lent();
-  if (needed >= lent) return slack_passes_ = 0, needed;
-  most_needed_ = slack_passes_++ == 0 ? needed : greater(most_needed_, needed);
+// A loan is returned once doing without its weights has cost as much as returning it and making it again
+// would, so that short and long passes can take turns.
+int Model::loans_for(Borrower borrower, int needed) {
   const int passes_per_reading =
       mixture_ ? layout_.network.routed[0].experts / layout_.network.routed[0].active : 1;
-  if (slack_passes_ <= 2 * passes_per_reading) return lent;
-  return slack_passes_ = 0, most_needed_;
+  return habits_[borrower].loans_for(needed, loans_out(borrower), 2 * passes_per_reading);
 }
 
 void Model::read_dropped_matrices(Borrower borrower, int first_loan) {
@@ -137,18 +133,22 @@ void Model::lend(Borrower borrower, int loans) {
 }
 
 // A long pass streams so much that its loans cost it little, so they are returned for the next short one.
-void Model::select_program(float cpu_share, int context_loans, int rows) {
+void Model::select_program(float cpu_share, int context_loans, int rows, int slice_rows) {
   const int room = lesser(round_up(rows, sizes_.own.rows), sizes_.longest.rows);
+  const int at_once = lesser(room, slice_rows > 0 ? slice_rows : layout_.limits.rows_at_once());
   const bool stages = sizes_.own.stages || state_.pages().overflows(context_loans);
   if (program_ && cpu_share == cpu_share_ && context_loans == loans_[kContext].lent() &&
-      room == activations_.rows() && stages == activations_.stages() && in_step_)
+      state_loans_ == loans_out(kRecurrent) && room == activations_.rows() &&
+      at_once == activations_.rows_at_once() && stages == activations_.stages() && in_step_)
     return;
   in_step_ = false;
   executor_->queue().synchronize();
   if (helper_) helper_->reset();
   if (mixture_) mixture_->settle();
-  BufferPlaces places(layout_.network, layout_.limits, sizes_.state, sizes_.demands, *device_, room, stages);
+  BufferPlaces places(layout_.network, layout_.limits, sizes_.state, sizes_.demands, *device_, room, at_once,
+                      stages);
   lend(kContext, context_loans);
+  lend(kRecurrent, state_loans_);
   lend(kLongPass, loans_[kLongPass].needed_for(places.end));
   activations_.move_to(std::move(places));
   executor_->set_pass_scratch(activations_.scratch());
@@ -313,8 +313,10 @@ void Model::run_whole_pass(std::span<const Row> rows, const PageTables& page_tab
           "the CPU cannot take a share of this pass");
   require(shares.kv >= 0 && shares.kv <= 1, "a share is between 0 and 1");
   reader_.forget();
-  select_program(shares.weights, loans_for(pass), pass.size());
-  if (pass.size() <= layout_.limits.rows_at_once()) {
+  if (recurrent_) state_loans_ = loans_for(kRecurrent, recurrent_->loans_wanted(pass));
+  select_program(shares.weights, loans_for(kContext, state_.pages().note_use(pass)), pass.size(),
+                 slice_rows_for(pass.size()));
+  if (pass.size() <= activations_.rows_at_once()) {
     run_at_once(pass, rows, draws, shares.kv, meter, between_layers);
   } else {
     in_step_ = false;
@@ -412,8 +414,8 @@ void Model::forward_draft(std::span<const Row> rows, const PageTables& page_tabl
 void Model::give_memory(int page) {
   require(page >= 0 && page < sizes_.state.pages, "a page or a slot is outside the KV cache");
   if (state_.pages().has_memory(page)) return;
-  select_program(cpu_share_, greater(loans_out(kContext), state_.pages().note_use(page)),
-                 activations_.rows());
+  select_program(cpu_share_, greater(loans_out(kContext), state_.pages().note_use(page)), activations_.rows(),
+                 activations_.rows_at_once());
   state_.pages().bring(*executor_, {{page}});
 }
 

@@ -95,13 +95,15 @@ class Model {
   uint8_t* address_within(StatePlace place, size_t offset, size_t bytes);
   bool is_in_ram(StatePlace place);
   void copy_now(StatePlace place, uint8_t* to, const uint8_t* from, size_t bytes);
-  int loans_for(const Pass& pass);
+  int loans_for(Borrower borrower, int needed);
   void lend(Borrower borrower, int loans);
   void read_dropped_matrices(Borrower borrower, int first_loan);
   // Before a page is read or written outside a pass.
   void give_memory(int page);
-  // For a pass of so many rows, once the context has so many loans.
-  void select_program(float cpu_share, int context_loans, int rows);
+  // For a pass of so many rows, once the context has so many loans. Without `slice_rows`, slices are the
+  // longest.
+  void select_program(float cpu_share, int context_loans, int rows, int slice_rows = 0);
+  int slice_rows_for(int rows) const;
   Program bind_program(float cpu_share) const;
   void find_embeddings(Pass& pass, std::span<const Row> rows);
   // The pass's pages must have been noted.
@@ -144,13 +146,14 @@ class Model {
   std::unique_ptr<Executor> executor_;
   LogitReader reader_;
   bool reads_drive_ = false;
+  double drive_rate_ = 0;  // in bytes a second, while loading
 
   std::optional<Program> program_;
   RowChain chain_;
   float cpu_share_ = 0;
   bool in_step_ = false;  // a failed pass leaves the streamer and the helper in the middle of a round
-  int slack_passes_ = 0,
-      most_needed_ = 0;  // of the passes in a row that have needed fewer loans than are out
+  std::array<LoanHabit, kBorrowers> habits_;
+  int state_loans_ = 0;  // that the next program has
 
   Trace trace_;
   std::optional<Streamer> streamer_;

@@ -1,6 +1,8 @@
 // A pass that takes each layer in slices of its rows. Only what lasts from layer to layer needs room for all
 // rows, and a layer's experts are read from the drive once for all of them. Each slice computes what it would
 // as a pass of its own.
+#include <algorithm>
+
 #include "graph/model.h"
 
 namespace ntx {
@@ -37,13 +39,23 @@ struct Model::PassSlice {
   Program program;
 };
 
+// Shorter slices borrow less, and what is lent has to be read again. But each of them crosses the link.
+int Model::slice_rows_for(int rows) const {
+  constexpr int kMostShortening = 4;
+  const Limits& limits = layout_.limits;
+  if (limits.slice_rows == 0 || rows <= limits.own_rows || !layout_.drops(kLongPass)) return 0;
+  const int shortest = std::max({limits.slice_rows / kMostShortening, limits.own_rows, kMostPickedRows});
+  const int slices = greater(1, int(lesser<double>(rows, mixture_->crossings_hidden_by(drive_rate_))));
+  return std::clamp(ceil_div(rows, slices), shortest, limits.slice_rows);
+}
+
 std::vector<Model::PassSlice> Model::prepare_slices(std::span<const Row> rows,
                                                     const PageTables& page_tables) {
   chain_.clear();
   state_.pages().gather(*executor_);
   std::vector<PassSlice> slices;
   Activations::Origin origin;
-  for (const RowRange range : cut_into_slices(rows, layout_.limits.slice_rows)) {
+  for (const RowRange range : cut_into_slices(rows, activations_.rows_at_once())) {
     std::vector<Row> own = rows_of(rows, range);
     Pass pass = build_pass(layout_, own, page_tables);
     state_.locate(pass, activations_.staging(), activations_.staged_pages());
@@ -81,10 +93,15 @@ void Model::run_in_slices(Pass& whole, std::span<const Row> rows, const PageTabl
                           const std::function<void()>& between_layers) {
   std::vector<PassSlice> slices = prepare_slices(rows, page_tables);
   mixture_->begin_pass(whole, false);
-  for (PassSlice& slice : slices) run_slice(slice, slice.program.embedding(), false, [] {});
+  const auto embed = [&](PassSlice& slice) { run_slice(slice, slice.program.embedding(), false, [] {}); };
+  if (meter) std::ranges::for_each(slices, embed);
   observe(meter);
   for (int index = 0; index < layout_.network.layers(); ++index) {
-    for (PassSlice& slice : slices) run_slice(slice, slice.program.layer(index), false, [] {});
+    for (PassSlice& slice : slices) {
+      // So late that the drive brings experts beside these small reads.
+      if (index == 0 && !meter) embed(slice);
+      run_slice(slice, slice.program.layer(index), false, [] {});
+    }
     observe(meter);
     between_layers();
   }

@@ -88,8 +88,9 @@ RecurrentLayout place_tracks(const Network& network, const Limits& limits,
 }  // namespace
 
 BufferPlaces::BufferPlaces(const Network& network, const Limits& limits, const StateLayout& state,
-                           const Demands& demands, const Device& device, int rows, bool stages)
-    : rows(rows), stages(stages || limits.own_rows == 0) {
+                           const Demands& demands, const Device& device, int rows, int slice_rows,
+                           bool stages)
+    : rows(rows), at_once(lesser(rows, slice_rows)), stages(stages || limits.own_rows == 0) {
   int heads = 0;
   size_t staged_page = 0;
   for (const StateGroup& group : state.groups) {
@@ -97,7 +98,6 @@ BufferPlaces::BufferPlaces(const Network& network, const Limits& limits, const S
     if (group.frames == 0) staged_page = greater(staged_page, group.shape.layer_bytes());
   }
 
-  const int at_once = lesser(rows, limits.rows_at_once());
   // Scope 0 lasts through the pass. The others take turns in the room behind it.
   std::map<int, size_t> ends{{0, float_bytes(CpuHelper::kMaxRows, heads)}};
   selection = ends[0];
@@ -130,8 +130,8 @@ Sizes::Sizes(const Network& network, const Limits& limits, const Device& device)
     : state(state_of(network, limits)),
       demands(demands_of(network, limits, state)),
       own(network, limits, state, demands, device, limits.own_rows > 0 ? limits.own_rows : limits.max_rows,
-          false),
-      longest(network, limits, state, demands, device, limits.max_rows, true) {
+          limits.rows_at_once(), false),
+      longest(network, limits, state, demands, device, limits.max_rows, limits.rows_at_once(), true) {
   demands.staged_pages = longest.staged_pages;
   recurrent = place_tracks(network, limits, tracks);
 }

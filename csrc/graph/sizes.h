@@ -22,12 +22,12 @@ struct Limits {
   int rows_at_once() const { return slice_rows > 0 ? slice_rows : max_rows; }
 };
 
-// Offsets in bytes into the activations, for passes of up to so many rows.
+// Offsets in bytes into the activations, for passes of up to so many rows, of which a slice has `at_once`.
 struct BufferPlaces {
   BufferPlaces(const Network& network, const Limits& limits, const StateLayout& state, const Demands& demands,
-               const Device& device, int rows, bool stages);
+               const Device& device, int rows, int slice_rows, bool stages);
 
-  int rows, staged_pages = 0;
+  int rows, at_once, staged_pages = 0;
   bool stages;  // has room for all of Limits::staged_pages
   std::vector<size_t> buffers;
   size_t log_totals = 0, selection = 0, staging = 0, scratch = 0, end = 0;

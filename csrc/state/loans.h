@@ -22,8 +22,8 @@ class Loans {
     kDrop,    // there is no RAM, and whoever has the weights reads them again
   };
 
-  // `sizes` are of the weights that each loan moves. The borrower has `own_bytes` for good: in RAM for a
-  // trade, where they are at least the sum of the sizes, and otherwise on the device.
+  // `sizes` are of the weights that each loan moves. The borrower has `own_bytes` for good, on the device. In
+  // a trade they are in RAM, and at least the sum of the sizes, for which 0 stands.
   Loans(Device& device, Loader& loader, std::span<const size_t> sizes, Terms terms, size_t own_bytes);
 
   int count() const { return int(starts_.size()) - 1; }
@@ -56,8 +56,23 @@ class Loans {
   std::deque<std::unique_ptr<Memory>> pins_;
 };
 
-// The KV cache borrows as the context grows, and a long pass does for its activations.
-enum Borrower { kContext, kLongPass, kBorrowers };
+// Makes loans as soon as a pass needs them, and returns them once enough passes in a row have not.
+class LoanHabit {
+ public:
+  int loans_for(int needed, int lent, int patience) {
+    if (needed >= lent) return slack_passes_ = 0, needed;
+    most_needed_ = slack_passes_++ == 0 ? needed : greater(most_needed_, needed);
+    if (slack_passes_ <= patience) return lent;
+    return slack_passes_ = 0, most_needed_;
+  }
+
+ private:
+  int slack_passes_ = 0, most_needed_ = 0;
+};
+
+// The KV cache borrows as the context grows, a long pass for its activations, and each further sequence for
+// its recurrent state.
+enum Borrower { kContext, kLongPass, kRecurrent, kBorrowers };
 using LoansByBorrower = std::array<Loans, kBorrowers>;
 
 }  // namespace ntx

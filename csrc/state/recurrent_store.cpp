@@ -103,19 +103,39 @@ class RecurrentStore::Builder {
   std::map<int, int> guesses_;  // nodes, by slot
 };
 
-RecurrentStore::RecurrentStore(Device& device, const RecurrentLayout& layout, int pages)
+RecurrentStore::RecurrentStore(Device& device, const RecurrentLayout& layout, int pages, const Loans& loans)
     : layout_(layout),
+      loans_(loans),
       memory_(device.allocate(layout.device_bytes())),
-      host_memory_(device, layout.host_bytes()),
+      host_memory_(device, greater(0, layout.host_states - loans.count()) * layout.state_bytes),
       owners_(pages),
       checkpoints_(pages, kNoState),
-      lengths_(layout.device_states + layout.host_states) {}
+      lengths_(layout.device_states + layout.host_states) {
+  for (int loan = 0; loan < loans.count(); ++loan)
+    require(
+        loan < layout.host_states && loans.boundary(loan + 1) - loans.boundary(loan) >= layout.state_bytes,
+        "each loan holds a recurrent state");
+}
+
+int RecurrentStore::owner(const Pass& pass, int row) const {
+  const RowView& view = pass.rows[row];
+  return owners_[pass.page_numbers[view.table + view.slot / kPageSize]];
+}
+
+int RecurrentStore::loans_wanted(const Pass& pass) const {
+  int wanted = 0;
+  for (const RowRange& sequence : pass.sequences)
+    wanted = greater(wanted, owner(pass, sequence.first) + 1 - layout_.device_states);
+  return lesser(wanted, loans_.count());
+}
 
 uint8_t* RecurrentStore::address(int state) const {
   require(state >= 0 && size_t(state) < lengths_.size(), "there is no such recurrent state");
   const int in_ram = state - layout_.device_states;
-  return in_ram < 0 ? memory_->data() + state * layout_.state_bytes
-                    : host_memory_.data() + in_ram * layout_.state_bytes;
+  if (in_ram < 0) return memory_->data() + state * layout_.state_bytes;
+  if (in_ram >= loans_.count()) return host_memory_.data() + (in_ram - loans_.count()) * layout_.state_bytes;
+  const size_t offset = loans_.boundary(in_ram);
+  return in_ram < loans_.lent() ? loans_.on_device(offset) : loans_.in_ram(offset);
 }
 
 void RecurrentStore::begin(Pass& pass, std::span<const int> parent_slots, bool begins_tree) {
@@ -139,7 +159,7 @@ void RecurrentStore::add_chains(Pass& pass, std::span<const int> parent_slots) {
   const auto page = [&](const RowView& row) { return pass.page_numbers[row.table + row.slot / kPageSize]; };
   pass.recurrence.nodes.resize(pass.size());
   for (const RowRange& sequence : pass.sequences) {
-    const int state = owners_[page(pass.rows[sequence.first])], end = sequence.first + sequence.count;
+    const int state = owner(pass, sequence.first), end = sequence.first + sequence.count;
     Builder chain(*this, pass.recurrence, state);
     int row = sequence.first;
     for (; row < end && is_trunk(row); ++row) {

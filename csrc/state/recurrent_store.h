@@ -1,6 +1,6 @@
 #pragma once
 
-#include "core/host_memory.h"
+#include "state/loans.h"
 
 namespace ntx {
 
@@ -20,7 +20,11 @@ class RecurrentStore {
   static constexpr int kNoState = -1;
   static constexpr int kNoGuess = -2;  // in place of the slot that a guess follows
 
-  RecurrentStore(Device& device, const RecurrentLayout& layout, int pages);
+  // Each of the first states in RAM lies in a loan, and is on the device while that is made.
+  RecurrentStore(Device& device, const RecurrentLayout& layout, int pages, const Loans& loans);
+
+  // How many it takes to bring all the pass's states to the device, as far as there are loans.
+  int loans_wanted(const Pass& pass) const;
 
   // The caller sets these between passes. For each page: the state of the sequence that writes it, and the
   // state that is to stand at the page's end, or kNoState.
@@ -48,10 +52,12 @@ class RecurrentStore {
   class Builder;
 
   uint8_t* address(int state) const;
+  int owner(const Pass& pass, int row) const;
   void spoil_written();
   void add_chains(Pass& pass, std::span<const int> parent_slots);
 
   const RecurrentLayout layout_;
+  const Loans& loans_;
   std::unique_ptr<Memory> memory_;
   PinnedMemory host_memory_;
   std::vector<int> owners_, checkpoints_;

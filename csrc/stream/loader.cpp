@@ -96,7 +96,8 @@ size_t Loader::load(const Batch& batch, uint8_t* buffer, Queue* queue) {
   return bytes;
 }
 
-void Loader::run(const Progress& progress) {
+double Loader::run(const Progress& progress) {
+  const auto start = std::chrono::steady_clock::now();
   std::atomic<size_t> next_a{0}, next_b{0}, next_pin{0}, done{0};
   Crew crew;
   for (int pinner = 0; pinner < kPinners; ++pinner) {
@@ -123,6 +124,7 @@ void Loader::run(const Progress& progress) {
   crew.wait([&] { progress(done, total_); });
   progress(total_, total_);
   source_.check_unchanged();
+  return double(total_) / std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
 }
 
 }  // namespace ntx

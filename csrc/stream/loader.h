@@ -26,7 +26,8 @@ class Loader {
   void to_host(FileRange range, uint8_t* target);
   // `pin` gets the registration.
   void pin(uint8_t* start, size_t bytes, std::unique_ptr<Memory>& pin);
-  void run(const Progress& progress);
+  // Returns the bytes that it loaded in a second.
+  double run(const Progress& progress);
 
  private:
   struct Chunk {

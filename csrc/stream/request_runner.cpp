@@ -92,7 +92,7 @@ class Uring {
   }
 
  private:
-  static constexpr unsigned kDepth = 128;
+  static constexpr unsigned kDepth = 32;
 
   // There is always a free entry, since no more than kDepth requests are in flight.
   void prepare(Request& request) {

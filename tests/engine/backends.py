@@ -17,7 +17,7 @@ from ntx.measure.sequence import feed, logits_from, sole_sequence
 from ntx.plan.loans import with_chunk_loans
 from ntx.plan.options import RuntimeOptions
 from ntx.plan.placement import Split
-from ntx.plan.plan import Rings
+from ntx.plan.plan import Loan, Rings
 from ntx.plan.sharing import Sharing, fixed_sharing
 from ntx.runtime.devices import open_device
 from ntx.runtime.layout import footprint
@@ -75,13 +75,14 @@ def load(
     idle=0,
     own_rows=0,
     slice_rows=0,
+    state_loans=0,
     **settings,
 ):
     """`tiers` are the shares of every matrix in A, B and C. Without `slots` a CPU has no copy ring.
 
     `experts` changes a mixture's ExpertPlan, and with `rates` the CPU helps. With `lends`, weights make
     room for the `spilled` tokens that are in use. They also do for a pass of more than `own_rows`.
-    With `drops`, those tokens have no RAM, and the weights go to the drive.
+    With `drops`, those tokens have no RAM, and the weights go to the drive. `state_loans` are their number.
     """
     device, environment = selecting(backend)
     with mock.patch.dict(os.environ, environment):
@@ -105,7 +106,7 @@ def load(
     )
     if setup.plan.network.recurrent_bytes:  # any second sequence has its state in RAM
         limits = dataclasses.replace(limits, device_states=1, host_states=(sequences or 1) + 5, guesses=64)
-    changes = {"limits": limits, "chunk_loans": ()}
+    changes = {"limits": limits, "chunk_loans": (), "state_loans": ()}
     if drops:
         changes["unplaced_kv_bytes"] = footprint(setup.device.native, setup.plan.network, limits).kv_unplaced
     elif lends:
@@ -127,6 +128,10 @@ def load(
         borrowed = footprint(setup.device.native, plan.network, limits).borrowed
         plan = with_chunk_loans(plan, borrowed, plan.never_lent)
         assert plan, "the model has too few weights to lend"
+    if state_loans:
+        size = footprint(setup.device.native, plan.network, limits).recurrent_host // limits.host_states
+        slots = -(-size // (slot_bytes := plan.experts.pools[0].slot_bytes))
+        plan = dataclasses.replace(plan, state_loans=(Loan(slots * slot_bytes, slots=slots),) * state_loans)
     setup = dataclasses.replace(setup, plan=plan)
     sharing = Sharing({}, {1: rates}) if rates else fixed_sharing(cpu_share)
     return Runner(setup, sharing, jitter=timedelta(microseconds=jitter_us), keeps_prefixes=True)

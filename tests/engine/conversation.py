@@ -36,9 +36,9 @@ class Conversation:
         self.generations, self.updates, self.passes = [], [], 0
 
     def hold(self, lengths):
-        follow_ups = [said + self._text(20) for said in self._ask([self._text(each) for each in lengths])]
-        self._ask(follow_ups)
-        self._ask(follow_ups)
+        follow_ups = [said + self._text(20) for said in self.ask([self._text(each) for each in lengths])]
+        self.ask(follow_ups)
+        self.ask(follow_ups)
 
     def errors(self, generation, plain):
         """How far each token's log-probability is from the one that a lone prefill gives."""
@@ -51,7 +51,7 @@ class Conversation:
             ]
         )
 
-    def _ask(self, prompts):
+    def ask(self, prompts):
         # Warm enough that answers leave a tree's first branch, and cool enough that they stay in the tree.
         sampling = SamplingSettings(temperature=0.3, seed=len(self.generations))
         settings = AnswerSettings(sampling, self._answer_tokens, ignore_eos=True, top_logprobs=0)

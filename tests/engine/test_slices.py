@@ -22,7 +22,7 @@ from ntx.runtime.passes import NO_PARENT, Row
 from ntx.runtime.runner import Runner
 from ntx.runtime.setup import prepare
 from ntx.sizes import MIB
-from tests.engine.backends import DEVICES, GPU, load, selecting
+from tests.engine.backends import DEVICES, GPU, INT8_TOLERANCE, load, selecting, worst_error
 from tests.engine.conversation import Conversation
 from tests.engine.test_loans import in_passes_of
 from tests.engine.test_misses import MIXTURES
@@ -96,6 +96,22 @@ def test_any_cache_gives_the_same_bits(qwen, backend, cache):
         expected = in_passes_of(plain, TOKENS, (SLICE,) * 4)
     with load(qwen, backend, rows=2 * SLICE, slice_rows=SLICE, jitter_us=200, **options) as sliced:
         np.testing.assert_array_equal(in_passes_of(sliced, TOKENS, (2 * SLICE,) * 2), expected)
+
+
+@pytest.mark.parametrize("backend", EMULATED_IN_FULL)
+def test_slices_are_shorter_and_borrow_less_where_the_drive_hides_the_link(qwen, backend):
+    found, borrowed = [], []
+    for link in (1e3, 1e18):
+        options = {"experts": caches(30, 2), "own_rows": 4, "rates": Contention(1e9, link)}
+        with load(qwen, backend, rows=200, slice_rows=100, **options) as runner:
+            feed(runner, TOKENS)
+            found.append(runner.logits(len(TOKENS) - 1).copy())
+            borrowed.append(runner._loaded().loans_out()[1])
+    assert borrowed[1] < borrowed[0]
+    with load(qwen, backend, rows=100, experts=RESIDENT) as plain:
+        feed(plain, TOKENS)
+        np.testing.assert_array_equal(found[0], plain.logits(99))
+    assert worst_error(found[1:], found[:1]) < INT8_TOLERANCE
 
 
 @pytest.mark.parametrize("backend", EMULATED_IN_FULL)

@@ -50,7 +50,8 @@ def plan_for(network, profile, ctx=4096, sequences=None, **options):
         waiting = (limits.max_rows - limits.rows_at_once) * network.lasting_row_bytes
         borrowed = (limits.rows_at_once - own_rows) * row + waiting
         work = own_rows * row, limits.rows_at_once * 12288
-        whole = Footprint(*kv, *work, kv_idle=limits.idle_tokens * token, borrowed=borrowed)
+        states = (count * network.recurrent_bytes for count in (limits.device_states, limits.host_states))
+        whole = Footprint(*kv, *work, *states, kv_idle=limits.idle_tokens * token, borrowed=borrowed)
         return (
             dataclasses.replace(whole, kv_spilled=0, kv_unplaced=kv[1]) if limits.drops_for_context else whole
         )
@@ -209,6 +210,22 @@ def test_a_table_is_not_among_what_more_vram_would_hold():
     looked_up = plan.placement[network.embedding].b * network.embedding.row_bytes
     assert plan.tier_bytes["C"] > 0
     assert advice(plan, "ram").startswith(f"{format_size(streamed + looked_up)} more VRAM")
+
+
+@pytest.mark.parametrize(
+    ("sequences", "ram", "in_vram"),
+    [(1, 24, 1), (8, 24, 8), (16, 24, 12), (8, 8, 2)],
+    ids=["one", "eight", "too many", "beside a drive"],
+)
+def test_experts_lend_to_the_states_of_further_answers(sequences, ram, in_vram):
+    network = read_network(imagined_file("qwen4-35b-a3b", "q4_k_m"))
+    plan = plan_for(network, host(), 32768, sequences, vram=8 * GIB, ram=ram * GIB)
+    assert plan.limits.device_states + len(plan.state_loans) == in_vram
+    assert all(loan.nbytes >= network.recurrent_bytes for loan in plan.state_loans)
+    assert plan.ram_bytes <= ram * GIB
+    loans = (*plan.state_loans, *plan.chunk_loans, *loans_of(plan))
+    for number, pool in enumerate(plan.experts.pools):
+        assert sum(loan.slots for loan in loans if loan.pool == number) <= pool.slots_a
 
 
 @pytest.mark.parametrize(("ram", "context"), [(120 * GIB, 131072), (30 * GIB, 49152), (12 * GIB, 4096)])

@@ -10,7 +10,7 @@ from ntx.gguf.tensor import TensorInfo
 from ntx.plan.budgets import Budgets
 from ntx.plan.experts import ExpertPlan, landing_room, least_room, place_mixture
 from ntx.plan.host import HostProfile
-from ntx.plan.loans import can_drop_for_context, with_chunk_loans
+from ntx.plan.loans import can_drop_for_context, with_chunk_loans, with_state_loans
 from ntx.plan.placement import (
     PADDING_A,
     READ_BLOCK,
@@ -96,6 +96,9 @@ class Fitter:
             and not can_drop_for_context(replace(lending, never_lent=self._kept))
         ):
             return None
+        if lending and footprint.recurrent_host:
+            with_states = with_state_loans(lending, footprint.recurrent_host // limits.host_states)
+            lending = with_states if self._fits_ram(with_states) else lending
         return lending and self._with_tables(lending)
 
     def refusal(self, limits: Limits) -> BudgetError:
@@ -125,8 +128,13 @@ class Fitter:
         overhead = dict(lending.ram_overhead)
         overhead["margin"] += (lending.ram_bytes - plan.ram_bytes) // _PAGE_TABLE_SHARE
         lending = replace(lending, ram_overhead=overhead)
-        fits = lending.ram_bytes <= self.budgets.ram and sum(overhead.values()) <= self.budgets.ordinary_ram
-        return lending if fits else None
+        return lending if self._fits_ram(lending) else None
+
+    def _fits_ram(self, plan: Plan) -> bool:
+        return (
+            plan.ram_bytes <= self.budgets.ram
+            and sum(plan.ram_overhead.values()) <= self.budgets.ordinary_ram
+        )
 
     def _with_tables(self, plan: Plan) -> Plan:
         if not self.network.tensors(Use.TABLE):

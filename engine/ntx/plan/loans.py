@@ -5,6 +5,7 @@ it is in use: each of its bytes is read by every token, and unlike a weight it c
 RAM has no room for it, it has no place at all until then, and the weights go to the drive.
 
 It is also made for short passes. A prompt's chunk takes the room for its activations from other weights.
+And it is made for few answers at once. A further one's recurrent state trades places with experts.
 """
 
 import itertools
@@ -18,13 +19,16 @@ from ntx.plan.plan import Loan, Plan
 from ntx.sizes import MIB, round_up
 
 _EXPERT_LOAN_BYTES = 48 * MIB  # a few hundred tokens' worth, so that loans are rare but none idles much VRAM
+_STATE_SHARE = 8  # of the experts' VRAM, at most: the context cannot borrow that part
 _GOLDEN = 0.6180339887
 
 
 def loans_of(plan: Plan) -> list[Loan]:
     """To the context, in their order. They fit a spilled cache's RAM, or cover one that has none."""
     loans, room = [], plan.growth_bytes
-    offers = _on_offer(_after(plan, plan.chunk_loans), room, plan.never_lent) if room else ()
+    offers = (
+        _on_offer(_after(plan, plan.chunk_loans + plan.state_loans), room, plan.never_lent) if room else ()
+    )
     if plan.limits.drops_for_context:
         return [*_first(offers, room)]
     for loan in offers:
@@ -49,6 +53,25 @@ def with_chunk_loans(plan: Plan, borrowed: int, kept: Collection[TensorInfo] = (
     if lending.drops_chunk_loans:
         return None if plan.experts and any(loan.matrix for loan in loans) else lending
     return replace(lending, ram_overhead={**plan.ram_overhead, "weights that a prompt displaces": lent})
+
+
+def with_state_loans(plan: Plan, state_bytes: int) -> Plan:
+    """A state in RAM crosses the link twice in every pass, and the least likely experts seldom do."""
+    left = _after(plan, plan.chunk_loans).experts
+    if not left or not left.transit_bytes or plan.reads_drive:
+        return plan
+    spare = [pool.slots_a for pool in left.pools]
+    room, loans = left.tier_bytes["A"] // _STATE_SHARE, []
+    for _ in range(plan.limits.device_states, plan.limits.sequences or 1):
+        number = max(range(len(spare)), key=lambda at: spare[at] * left.pools[at].slot_bytes)
+        nbytes = round_up(state_bytes, left.pools[number].slot_bytes)
+        slots = nbytes // left.pools[number].slot_bytes
+        if nbytes > room or slots > spare[number]:
+            break
+        loans.append(Loan(nbytes, pool=number, slots=slots))
+        room, spare[number] = room - nbytes, spare[number] - slots
+    held = plan.ram_overhead["checkpoints"] + _total(loans) - len(loans) * state_bytes
+    return replace(plan, state_loans=tuple(loans), ram_overhead={**plan.ram_overhead, "checkpoints": held})
 
 
 def at_depth(plan: Plan, tokens: int) -> Plan:

@@ -95,6 +95,7 @@ class Plan:
     never_lent: frozenset[TensorInfo] = frozenset()
     chunk_loans: tuple[Loan, ...] = ()  # that the longest pass takes, in their order
     unplaced_kv_bytes: int = 0  # of the spilled tokens, if they have no RAM
+    state_loans: tuple[Loan, ...] = ()  # each brings a further sequence's recurrent state into VRAM
 
     @property
     def device(self) -> str:

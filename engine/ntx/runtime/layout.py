@@ -74,7 +74,7 @@ def model_layout(gguf: GgufFile, plan: Plan, sharing: Sharing | None = None) -> 
             else _native.Loan(ABSENT, at.pool, at.slots)
         )
 
-    layout.loans = ([*map(loan, loans_of(plan))], [*map(loan, plan.chunk_loans)])
+    layout.loans = [[*map(loan, each)] for each in (loans_of(plan), plan.chunk_loans, plan.state_loans)]
     layout.drops_chunk_loans = plan.drops_chunk_loans
     return layout
 
