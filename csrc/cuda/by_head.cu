@@ -1,5 +1,7 @@
-// Products with a small matrix for each head, in floats. A block unpacks a few weight rows into shared
-// memory, and each thread multiplies one of them by a few rows of the input.
+// Products with a small matrix for each head, on tensor cores. A block unpacks some of a head's weight rows
+// into shared memory, as halves, and each warp multiplies all of them by 16 rows of the input at a time.
+//
+// The input needs no scale to fit halves: it is queries, or a mean of values that were halves.
 #include "cuda/by_head.h"
 
 #include "cuda/block.cuh"
@@ -8,11 +10,11 @@
 namespace ntx::cuda {
 namespace {
 
-constexpr int kThreads = 256;
-constexpr int kWeightRows = 16;  // of a block, all of one head
-constexpr int kTokens = 4;       // of a thread
-constexpr int kInputRows = kThreads / kWeightRows * kTokens;
-constexpr int kPadding = 4;  // floats after each weight row, against conflicts
+constexpr int kWarps = 8, kThreads = kWarps * kWarp;
+constexpr int kWarpTokens = 16, kBlockTokens = 2 * kWarps * kWarpTokens;
+// Of a block's weight rows. Few spread a short pass over the card, and many read a long one's input less
+// often. Their number changes no bit.
+constexpr int kFewOctets = 2, kManyOctets = 8;
 
 struct ByHeadArguments {
   InputView input;
@@ -21,56 +23,81 @@ struct ByHeadArguments {
   size_t row_bytes;
 };
 
-__device__ __forceinline__ void unpack(const ByHeadArguments& arguments, int first, int rows, float* to) {
+// In bytes. An odd number of groups, against bank conflicts.
+NTX_INLINE int row_pitch(int width) { return (width / kGroup | 1) * kGroup * 2; }
+
+// Rows past the last repeat it.
+__device__ __forceinline__ void unpack(const ByHeadArguments& arguments, int first, int rows, int room) {
   const int width = arguments.input.width, groups = width / kGroup;
-  const uint8_t* weights = arguments.product.weights + first * arguments.row_bytes;
   with_format(arguments.product.type, [&]<class F>(F) {
-    for (int i = threadIdx.x; i < rows * groups; i += kThreads)
-      dequantize_group<F>(weights + i / groups * arguments.row_bytes, i % groups, width,
-                          to + i / groups * (width + kPadding));
+    for (int i = threadIdx.x; i < room * groups; i += kThreads) {
+      const int row = i / groups, group = i % groups;
+      float values[kGroup];
+      dequantize_whole_group<F>(
+          arguments.product.weights + (first + lesser(row, rows - 1)) * arguments.row_bytes, group, values);
+      uint4* to = reinterpret_cast<uint4*>(shared_memory() + row * row_pitch(width)) + 4 * group;
+      const auto pair = [&](int at) { return pack_halves(values[2 * at], values[2 * at + 1]); };
+      NTX_UNROLL for (int j = 0; j < 4; ++j)
+          to[j] = {pair(4 * j), pair(4 * j + 1), pair(4 * j + 2), pair(4 * j + 3)};
+    }
   });
 }
 
-// The grid is (runs of a head's weight rows, heads, runs of input rows).
-__global__ void __launch_bounds__(kThreads)
-    by_head_kernel(const __grid_constant__ ByHeadArguments arguments) {
-  begin_kernel();
-  const InputView& input = arguments.input;
-  const ByHead& by_head = arguments.by_head;
-  const Product& product = arguments.product;
-  const int head = product.first_row / by_head.rows + blockIdx.y;
-  const int start = head * by_head.rows + blockIdx.x * kWeightRows;
-  const int first = greater(start, product.first_row);
-  const int end =
-      lesser(start + kWeightRows, lesser((head + 1) * by_head.rows, product.first_row + product.rows));
-  if (first >= end) return;
-  float* weights = reinterpret_cast<float*>(shared_memory());
-  unpack(arguments, first - product.first_row, end - first, weights);
-  __syncthreads();
-
-  const int row = threadIdx.x % kWeightRows,
-            token = blockIdx.z * kInputRows + threadIdx.x / kWeightRows * kTokens;
-  if (first + row >= end || token >= input.rows) return;
-  const float4* own = reinterpret_cast<const float4*>(weights + row * (input.width + kPadding));
-  const float4* values[kTokens];
-  NTX_UNROLL for (int i = 0; i < kTokens; ++i) {
-    const size_t from = lesser(token + i, input.rows - 1);
-    values[i] = reinterpret_cast<const float4*>(input.values + from * by_head.input_stride +
-                                                head * by_head.input_step);
-  }
-  float sums[kTokens] = {};
-  for (int at = 0; at < input.width / 4; at += 4) {
-    NTX_UNROLL for (int j = 0; j < 4; ++j) {
-      const float4 w = own[at + j];
-      NTX_UNROLL for (int i = 0; i < kTokens; ++i) {
-        const float4 x = values[i][at + j];
-        sums[i] += fmaf(w.x, x.x, fmaf(w.y, x.y, fmaf(w.z, x.z, w.w * x.w)));
-      }
+// The order of a sum's terms is free, so a lane takes eight adjacent ones of each group. It has two tokens,
+// eight apart.
+template <int Octets>
+__device__ __forceinline__ void multiply(const float* const (&tokens)[2], int width,
+                                         float (&sums)[Octets][4]) {
+  const uint8_t* weights = shared_memory() + lane_index() / 4 * row_pitch(width) + lane_index() % 4 * 16;
+#pragma unroll 4
+  for (int group = 0; group < width / kGroup; ++group) {
+    uint32_t pairs[2][4];
+    NTX_UNROLL for (int i = 0; i < 4; ++i) {
+      const float4 four =
+          reinterpret_cast<const float4*>(tokens[i / 2])[8 * group + lane_index() % 4 * 2 + i % 2];
+      pairs[i / 2][i % 2 * 2] = pack_halves(four.x, four.y),
+                           pairs[i / 2][i % 2 * 2 + 1] = pack_halves(four.z, four.w);
+    }
+    const auto &upper = pairs[0], &lower = pairs[1];
+    NTX_UNROLL for (int octet = 0; octet < Octets; ++octet) {
+      const uint4 own =
+          *reinterpret_cast<const uint4*>(weights + 8 * octet * row_pitch(width) + group * kGroup * 2);
+      mma(sums[octet], upper[0], lower[0], upper[1], lower[1], own.x, own.y);
+      mma(sums[octet], upper[2], lower[2], upper[3], lower[3], own.z, own.w);
     }
   }
-  float* out = product.out + product.column(by_head, first + row);
-  NTX_UNROLL for (int i = 0; i < kTokens; ++i) {
-    if (token + i < input.rows) out[size_t(token + i) * product.out_stride] = sums[i] * product.scale;
+}
+
+// The grid is (runs of a head's weight rows, heads, runs of input rows).
+template <int Octets>
+__global__ void __launch_bounds__(kThreads)
+    by_head_kernel(const __grid_constant__ ByHeadArguments arguments) {
+  let_next_kernel_start();
+  const auto& [input, by_head, product, row_bytes] = arguments;
+  const int head = product.first_row / by_head.rows + blockIdx.y;
+  const int start = head * by_head.rows + blockIdx.x * 8 * Octets, first = greater(start, product.first_row);
+  const int rows =
+      lesser(start + 8 * Octets, lesser((head + 1) * by_head.rows, product.first_row + product.rows)) - first;
+  if (rows <= 0) return await_inputs();
+  unpack(arguments, first - product.first_row, rows, 8 * Octets);
+  __syncthreads();
+  await_inputs();
+
+  const int end = lesser(input.rows, int(blockIdx.z + 1) * kBlockTokens);
+  float* out = product.out + product.column(by_head, first);
+  for (int run = blockIdx.z * kBlockTokens + warp_index() * kWarpTokens; run < end;
+       run += kWarps * kWarpTokens) {
+    const int token = run + lane_index() / 4;
+    const auto values = [&](int own) {
+      return input.values + size_t(lesser(own, end - 1)) * by_head.input_stride + head * by_head.input_step;
+    };
+    float sums[Octets][4] = {};
+    multiply<Octets>({values(token), values(token + 8)}, input.width, sums);
+    NTX_UNROLL for (int i = 0; i < 4 * Octets; ++i) {
+      const int own = token + i / 2 % 2 * 8, row = i / 4 * 8 + lane_index() % 4 * 2 + i % 2;
+      if (own < end && row < rows)
+        out[size_t(own) * product.out_stride + row] = sums[i / 4][i % 4] * product.scale;
+    }
   }
 }
 
@@ -80,11 +107,17 @@ void launch_by_head(Stream& stream, const InputView& input, const ByHead& by_hea
   require((by_head.input_stride | by_head.input_step) % 4 == 0, "heads' inputs are aligned");
   const int heads =
       (product.first_row + product.rows - 1) / by_head.rows - product.first_row / by_head.rows + 1;
-  const dim3 grid(ceil_div(by_head.rows, kWeightRows), heads, ceil_div(input.rows, kInputRows));
-  stream.launch(by_head_kernel, {grid, kThreads, sizeof(float) * kWeightRows * (input.width + kPadding)},
+  const bool is_long = input.rows > 2 * kWarpTokens;
+  const int rows = 8 * (is_long ? kManyOctets : kFewOctets);
+  const dim3 grid(ceil_div(by_head.rows, rows), heads, ceil_div(input.rows, kBlockTokens));
+  stream.launch(is_long ? by_head_kernel<kManyOctets> : by_head_kernel<kFewOctets>,
+                {grid, kThreads, size_t(rows * row_pitch(input.width))},
                 {input, by_head, product, block_shape(product.type).bytes_for(input.width)});
 }
 
-void load_by_head_kernels() { load_kernel(by_head_kernel); }
+void load_by_head_kernels() {
+  load_kernel(by_head_kernel<kFewOctets>);
+  load_kernel(by_head_kernel<kManyOctets>);
+}
 
 }  // namespace ntx::cuda

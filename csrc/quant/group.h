@@ -72,16 +72,25 @@ NTX_INLINE Group unpack_group(const uint8_t* row, unsigned pair, unsigned odd,
   return {look_up_group<F>(table, block, pair % 4 * 2 + odd), {scale(0), scale(1)}, {}};
 }
 
+template <class F>
+NTX_INLINE void dequantize_whole_group(const uint8_t* row, int index, float* out) {
+  if constexpr (F::kQuantized) {
+    const Group group = unpack_group<F>(row, index / 2, index % 2);
+    NTX_UNROLL for (int i = 0; i < kGroup; ++i) {
+      const int quant = group.quants.at[i / 4] >> (i % 4 * 8) & 0xff;
+      out[i] = group.scale[i / 16] * float(quant - F::kZero) + group.offset[i / 16];
+    }
+  } else {
+    NTX_UNROLL for (int i = 0; i < kGroup; ++i) out[i] = F::value(row + (index * kGroup + i) * F::kBytes);
+  }
+}
+
 // Writes group `index` of a row as floats, leaving out what lies past `width`.
 template <class F>
 NTX_INLINE void dequantize_group(const uint8_t* row, int index, int width, float* row_out) {
   const int first = index * kGroup;
   if constexpr (F::kQuantized) {
-    const Group group = unpack_group<F>(row, index / 2, index % 2);
-    NTX_UNROLL for (int i = 0; i < kGroup; ++i) {
-      const int quant = group.quants.at[i / 4] >> (i % 4 * 8) & 0xff;
-      row_out[first + i] = group.scale[i / 16] * float(quant - F::kZero) + group.offset[i / 16];
-    }
+    dequantize_whole_group<F>(row, index, row_out + first);
   } else {
     for (int i = first; i < lesser(first + kGroup, width); ++i) row_out[i] = F::value(row + i * F::kBytes);
   }

@@ -111,7 +111,7 @@ def test_slices_are_shorter_and_borrow_less_where_the_drive_hides_the_link(qwen,
     with load(qwen, backend, rows=100, experts=RESIDENT) as plain:
         feed(plain, TOKENS)
         np.testing.assert_array_equal(found[0], plain.logits(99))
-    assert worst_error(found[1:], found[:1]) < INT8_TOLERANCE
+    assert worst_error(found[1], found[0]) < INT8_TOLERANCE
 
 
 @pytest.mark.parametrize("backend", EMULATED_IN_FULL)
