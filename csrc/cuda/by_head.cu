@@ -1,9 +1,11 @@
 // Products with a small matrix for each head, on tensor cores. A block unpacks some of a head's weight rows
 // into shared memory, as halves, and each warp multiplies all of them by 16 rows of the input at a time.
 //
-// The input needs no scale to fit halves: it is queries, or a mean of values that were halves.
+// An input goes in as the sum of two halves, since attention rounds the result once more. It needs no scale:
+// it is queries, or a mean of values that were halves.
 #include "cuda/by_head.h"
 
+#include "base/half.h"
 #include "cuda/block.cuh"
 #include "quant/group.h"
 
@@ -51,19 +53,24 @@ __device__ __forceinline__ void multiply(const float* const (&tokens)[2], int wi
   const uint8_t* weights = shared_memory() + lane_index() / 4 * row_pitch(width) + lane_index() % 4 * 16;
 #pragma unroll 4
   for (int group = 0; group < width / kGroup; ++group) {
-    uint32_t pairs[2][4];
+    uint32_t pairs[2][2][4];  // the nearest halves, and what they leave
     NTX_UNROLL for (int i = 0; i < 4; ++i) {
       const float4 four =
           reinterpret_cast<const float4*>(tokens[i / 2])[8 * group + lane_index() % 4 * 2 + i % 2];
-      pairs[i / 2][i % 2 * 2] = pack_halves(four.x, four.y),
-                           pairs[i / 2][i % 2 * 2 + 1] = pack_halves(four.z, four.w);
+      NTX_UNROLL for (int j = 0; j < 2; ++j) {
+        const float x = j ? four.z : four.x, y = j ? four.w : four.y;
+        const uint32_t nearest = pairs[0][i / 2][i % 2 * 2 + j] = pack_halves(x, y);
+        pairs[1][i / 2][i % 2 * 2 + j] =
+            pack_halves(x - half_to_float(uint16_t(nearest)), y - half_to_float(uint16_t(nearest >> 16)));
+      }
     }
-    const auto &upper = pairs[0], &lower = pairs[1];
     NTX_UNROLL for (int octet = 0; octet < Octets; ++octet) {
       const uint4 own =
           *reinterpret_cast<const uint4*>(weights + 8 * octet * row_pitch(width) + group * kGroup * 2);
-      mma(sums[octet], upper[0], lower[0], upper[1], lower[1], own.x, own.y);
-      mma(sums[octet], upper[2], lower[2], upper[3], lower[3], own.z, own.w);
+      NTX_UNROLL for (const auto& [upper, lower] : pairs) {
+        mma(sums[octet], upper[0], lower[0], upper[1], lower[1], own.x, own.y);
+        mma(sums[octet], upper[2], lower[2], upper[3], lower[3], own.z, own.w);
+      }
     }
   }
 }
