@@ -194,7 +194,7 @@ def test_a_planned_chunk_is_sliced_and_changes_no_bit(tmp_path, monkeypatch, bac
         monkeypatch.setenv(name, value)
     options = RuntimeOptions(device=device, ctx=32768, cpu_share=0)
     resident = prepare(GgufFile.open(path), options).plan
-    budgets = {"vram": resident.vram_bytes - 300 * MIB, "ram": resident.ram_bytes + 100 * MIB}
+    budgets = {"vram": resident.vram_bytes - 400 * MIB, "ram": resident.ram_bytes + 100 * MIB}
     setup = prepare(GgufFile.open(path), replace(options, **budgets))
     slice_rows = setup.plan.limits.slice_rows
     assert slice_rows and setup.plan.drops_chunk_loans
