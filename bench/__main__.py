@@ -76,7 +76,7 @@ def _file_of(case: Case) -> tuple[object, ...]:
 
 def _earlier_trials(case: Case, results: report.Results) -> list[Trial]:
     def load_of(each: Case) -> tuple[object, ...]:
-        return *_file_of(each), each.vram, each.context, each.prefill_tokens, each.kv_type, each.streams
+        return *_file_of(each), each.vram, each.context, each.prefill_tokens, each.kv_type, each.most_streams
 
     alike = (other for other in CASES if load_of(other) == load_of(case))
     return [trial for other in alike for trial in results.get(other.name, {}).get(LOADS, ())]

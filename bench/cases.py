@@ -57,6 +57,10 @@ class Case:
     def is_deep(self) -> bool:
         return self.depths[-1] > CONTEXT
 
+    @property
+    def most_streams(self) -> int:
+        return self.streams or max(self.stream_counts, default=1)
+
 
 def _deep(case: Case, name: str) -> Case:
     return replace(case, name=name, context=DEEP_CONTEXT, depths=(USUAL_DEPTH, 8000, 30000))

@@ -55,7 +55,8 @@ class Search:
         self._threads = case.threads or default_threads()
         self._placements = placements(case, self._network, self._threads)
         self._trials = [trial for trial in earlier if trial["is_trial"] and "error" not in trial]
-        self._losers = _losers(elsewhere)
+        # What loses with one stream may win with many.
+        self._losers = _losers(elsewhere if case.most_streams == 1 else ())
         self._loads, self._is_cut_short = 0, False
         self._wide = [
             WIDE,
@@ -157,8 +158,8 @@ class Search:
     def _try(self, strategy: Strategy) -> Trial:
         case, tokens = self._case, min(_TRIAL_TOKENS, max(1, self._case.decode_tokens // 2))
         self._loads += 1
-        prompts = [1, 1] if case.streams else [case.depths[0], case.prefill_tokens]
-        trial = self._load(strategy, prompts, tokens, [case.streams or 1], is_trial=True)
+        prompts = [1, 1] if case.most_streams > 1 else [case.depths[0], case.prefill_tokens]
+        trial = self._load(strategy, prompts, tokens, [case.most_streams], is_trial=True)
         if "error" not in trial:
             self._trials.append(trial)
         return trial

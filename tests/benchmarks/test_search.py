@@ -8,7 +8,9 @@ from pathlib import Path
 import pytest
 
 from bench import llama_search
+from bench.__main__ import _earlier_trials
 from bench.cases import CASES
+from bench.journal import LOADS
 from bench.llama_search import Search
 from bench.llama_settings import Strategy, settings_for
 from bench.process import Outcome
@@ -22,7 +24,10 @@ NAMED = {case.name: case for case in CASES}
 
 
 class Rival:
-    """Its cache decodes best, without the CPU and on 8 threads. It needs more VRAM than is first guessed."""
+    """Its cache decodes best, without the CPU and on 8 threads. For many streams, `-ncmoe` does.
+
+    It needs more VRAM than is first guessed.
+    """
 
     def __init__(self, monkeypatch, name, broken=lambda flags: False):
         self.case, self.broken, self.commands, self.loads = NAMED[name], broken, [], []
@@ -54,8 +59,11 @@ class Rival:
         if self.broken(flags):
             raise NtxError("it crashed")
         decode = 40 + 10 * (flags.get("--moe-cache-cpu-share") == "0.0") + (flags["-t"] == "8")
-        speeds = {"speed_pp": int(flags["-ub"]), "speed_tg": decode}
-        rows = [{"n_kv_max": 1, "pp": int(length), **speeds} for length in flags["-npp"].split(",")]
+        if flags["-npl"] != "1":
+            decode = 200 if "-ncmoe" in flags else 100
+        speeds = {"speed_pp": int(flags["-ub"]), "speed_tg": decode, "speed": decode}
+        tests = itertools.product(flags["-npp"].split(","), flags["-npl"].split(","))
+        rows = [{"n_kv_max": 1, "pp": int(length), "pl": int(count), **speeds} for length, count in tests]
         log = "llama_moe_cache: ubatch <= 8: hits = 3, misses = 1 (0 on the CPU), hit rate = 75.00%, uploaded"
         return Outcome("\n".join(map(json.dumps, rows)), self.vram(flags), log * ("-cmoe" in flags))
 
@@ -100,6 +108,14 @@ def test_only_what_lost_clearly_in_every_other_case_is_left_out(monkeypatch):
     close, rival.commands = [load | {"decode_tok_s": 45} for load in clear], []
     rival.search(elsewhere=[clear, close], phases=("decode",)).speed()
     assert len(rival.commands) == len(clear)
+
+
+def test_many_streams_get_the_settings_that_suit_them(monkeypatch):
+    alone = Rival(monkeypatch, "qwen3-moe")
+    alone.search().speed()
+    rival = Rival(monkeypatch, "qwen3-moe-streams")
+    earlier = _earlier_trials(rival.case, {"qwen3-moe": {LOADS: alone.loads}})
+    assert rival.search(earlier, elsewhere=[alone.loads]).streams()["tok_s"] == 200
 
 
 def test_a_failed_trial_is_recorded_and_skipped(monkeypatch):
