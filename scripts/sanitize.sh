@@ -23,7 +23,7 @@ cmake --install "$build" --prefix "$site" >/dev/null
 
 # Under TSan, each answer of a real model takes minutes.
 case $sanitizers in
-thread) runtime=libtsan.so left_out="emulated or real_model or every_drafter or price_of_skipping" ;;
+thread) runtime=libtsan.so left_out="emulated or real_model or every_drafter or price_of_skipping or speed_is_compared_only" ;;
 *) runtime=libasan.so left_out=emulated ;;
 esac
 # The runtime's own memory would break the tests of budgets.
