@@ -2,11 +2,10 @@
 
 import pytest
 
-from tests.engine.backends import GPU, load
+from tests.engine.backends import load
 from tests.engine.conversation import Conversation
 from tests.engine.test_mixtures import caches
-
-BACKENDS = ["cpu", pytest.param("emulated", marks=pytest.mark.full), GPU]
+from tests.engine.test_slices import EMULATED_IN_FULL
 
 
 @pytest.fixture(scope="module")
@@ -18,7 +17,7 @@ def lent(runner):
     return runner._loaded().loans_out()[2]
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("backend", EMULATED_IN_FULL)
 @pytest.mark.parametrize("drafts", [False, True], ids=["plain", "drafted"])
 def test_a_state_in_a_loan_gives_the_same_bits(hybrid, backend, drafts):
     """The longer chat is the second, whose state moves. Long passes and the context borrow too."""
@@ -38,7 +37,7 @@ def test_a_state_in_a_loan_gives_the_same_bits(hybrid, backend, drafts):
     assert most_lent == [0, 1]
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("backend", EMULATED_IN_FULL)
 def test_experts_come_back_for_a_lone_answer_and_the_idle_state_lasts(hybrid, backend):
     found = []
     for options in ({}, {"experts": caches(20, 14), "state_loans": 1}):
