@@ -20,8 +20,8 @@ Loans::Loans(Device& device, Loader& loader, std::span<const size_t> sizes, Term
       starts_(starts_of(sizes)),
       own_on_device_(terms == Terms::kTrade ? 0 : own_bytes),
       device_memory_(device.allocate(own_on_device_ + starts_.back() + kOverread)),
-      host_memory_(device, greater(own_bytes - own_on_device_, keeps_weights() * starts_.back())) {
-  require(terms != Terms::kTrade || own_bytes == 0 || starts_.back() <= own_bytes,
+      host_memory_(device, terms == Terms::kTrade ? own_bytes : keeps_weights() * starts_.back()) {
+  require(terms != Terms::kTrade || starts_.back() <= own_bytes,
           "no more is lent than the borrower has in RAM");
   for (size_t start = 0, end; start < host_memory_.size(); start = end) {
     // No registration may end within a loan, which the link copies from.
@@ -30,6 +30,8 @@ Loans::Loans(Device& device, Loader& loader, std::span<const size_t> sizes, Term
     loader.pin(in_ram(start), end - start, pins_.emplace_back());
   }
 }
+
+size_t Loans::room_for(std::span<const size_t> sizes) { return starts_of(sizes).back(); }
 
 int Loans::needed_for(size_t bytes) const {
   const auto enough = std::ranges::lower_bound(starts_, bytes - lesser(bytes, own_on_device_));

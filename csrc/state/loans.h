@@ -22,9 +22,10 @@ class Loans {
     kDrop,    // there is no RAM, and whoever has the weights reads them again
   };
 
-  // `sizes` are of the weights that each loan moves. The borrower has `own_bytes` for good, on the device. In
-  // a trade they are in RAM, and at least the sum of the sizes, for which 0 stands.
+  // `sizes` are of the weights that each loan moves. The borrower has `own_bytes` for good: in RAM for a
+  // trade, where they are at least room_for(sizes), and otherwise on the device.
   Loans(Device& device, Loader& loader, std::span<const size_t> sizes, Terms terms, size_t own_bytes);
+  static size_t room_for(std::span<const size_t> sizes);
 
   int count() const { return int(starts_.size()) - 1; }
   // They are made in order, and returned in the opposite one.
