@@ -68,6 +68,7 @@ add_library(
   stream/model_files.cpp
   stream/request_runner.cpp
   stream/ring.cpp
+  stream/row_reader.cpp
   stream/streamer.cpp)
 target_link_libraries(ntx_core PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
 

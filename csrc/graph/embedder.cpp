@@ -6,27 +6,28 @@
 namespace ntx {
 
 size_t Embedder::stride(const Device& device, const MatrixLayout& matrix) {
-  if (matrix.rows_c() > 0) return round_up(matrix.row_bytes(), kBlock) + kBlock;
-  return matrix.rows_b > 0 && !device.is_host() ? round_up(matrix.row_bytes() + kOverread, 16) : 0;
+  const bool stages = matrix.rows_c() > 0 || (matrix.rows_b > 0 && !device.is_host());
+  return stages ? round_up(matrix.row_bytes() + kOverread, 16) : 0;
 }
 
 size_t Embedder::host_bytes(const Device& device, const MatrixLayout& matrix, int max_rows) {
-  return stride(device, matrix) * max_rows;
+  return stride(device, matrix) * max_rows +
+         (matrix.rows_c() > 0 ? RowReader::host_bytes(matrix.row_bytes(), max_rows) : 0);
 }
 
 Embedder::Embedder(Device& device, Source& source, const ModelLayout& layout, const Weights& weights)
-    : source_(source),
-      matrix_(layout.matrices[layout.embed().matrix]),
+    : matrix_(layout.matrices[layout.embed().matrix]),
       tier_a_(weights.tier_a(layout.embed().matrix)),
       tier_b_(weights.tier_b(layout.embed().matrix)),
       reads_tier_b_(device.is_host()),
       stride_(stride(device, matrix_)),
-      staging_(device, host_bytes(device, matrix_, layout.limits.rows_at_once())) {}
+      staging_(device, stride_ * layout.limits.max_rows),
+      reader_(source, matrix_, layout.limits.max_rows) {}
 
 std::vector<const uint8_t*> Embedder::find(std::span<const Row> rows) {
   const size_t row_bytes = matrix_.row_bytes();
   std::unordered_map<int, const uint8_t*> staged;
-  std::vector<Read> reads;
+  std::vector<WantedRow> on_drive;
   const auto address = [&](int token) -> const uint8_t* {
     const int in_b = token - matrix_.rows_a;
     if (in_b < 0) return tier_a_ + token * row_bytes;
@@ -37,15 +38,14 @@ std::vector<const uint8_t*> Embedder::find(std::span<const Row> rows) {
     if (is_new && in_b < matrix_.rows_b) {
       std::memcpy(place, tier_b_ + in_b * row_bytes, row_bytes);
     } else if (is_new) {
-      reads.push_back({matrix_.range(token, 1), place});
+      on_drive.push_back({token, place});
     }
     return entry->second;
   };
 
   std::vector<const uint8_t*> addresses;
   for (const Row& row : rows) addresses.push_back(address(row.token));
-  if (!reads.empty()) source_.read(reads);
-  for (const Read& read : reads) std::memmove(read.blocks, read.blocks + read.range.skew(), row_bytes);
+  reader_.read(std::move(on_drive));
   return addresses;
 }
 

@@ -2,6 +2,7 @@
 
 #include "graph/pass_builder.h"
 #include "graph/weights.h"
+#include "stream/row_reader.h"
 
 namespace ntx {
 
@@ -17,12 +18,12 @@ class Embedder {
  private:
   static size_t stride(const Device& device, const MatrixLayout& matrix);
 
-  Source& source_;
   const MatrixLayout& matrix_;
   const uint8_t *tier_a_, *tier_b_;
   bool reads_tier_b_;
   size_t stride_;
   PinnedMemory staging_;
+  RowReader reader_;
 };
 
 }  // namespace ntx

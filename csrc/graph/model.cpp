@@ -35,7 +35,7 @@ Footprint Model::footprint(const Device& device, const Network& network, const L
               (device.is_host() ? 0 : table_bytes) +
               (limits.helper_threads > 0 ? CpuHelper::bytes(demands, limits.helper_threads) : 0) +
               Mixture::host_bytes(network, limits) +
-              Embedder::host_bytes(device, embedding, demands.max_rows) + sizes.state.host_bytes() -
+              Embedder::host_bytes(device, embedding, limits.max_rows) + sizes.state.host_bytes() -
               sizes.state.has_ram * sizes.state.spilled_bytes() + ngram_bytes,
           sizes.recurrent.device_bytes(),
           sizes.recurrent.host_bytes(),
@@ -164,8 +164,8 @@ Program Model::bind_program(float cpu_share) const {
   return {layout_, sizes_, weights_, activations_, recurrent_ ? recurrent_->journal() : nullptr, cpu_share};
 }
 
-void Model::find_embeddings(Pass& pass, std::span<const Row> rows) {
-  pass.embeddings = embedder_.find(rows);
+void Model::set_embeddings(Pass& pass, std::span<const Row> rows, std::span<const uint8_t* const> of_tokens) {
+  pass.embeddings.assign(of_tokens.begin(), of_tokens.end());
   layout_.network.for_each<Position>([&](const Position& op) {
     const size_t width = layout_.network.width(op.out), count = layout_.vectors[op.vector].size() / width;
     for (const Row& row : rows) {
@@ -180,7 +180,7 @@ SharedAttention Model::locate(Pass& pass, std::span<const Row> rows, float kv_sh
   chain_.clear();  // of an abandoned pass
   state_.pages().gather(*executor_);
   state_.locate(pass, activations_.staging(), activations_.staged_pages());
-  find_embeddings(pass, rows);
+  set_embeddings(pass, rows, embedder_.find(rows));
   if (table_ && !pass.drafts) table_->start(pass, rows);
   if (recurrent_) {
     const bool begins_tree = rows[0].ancestors.empty();

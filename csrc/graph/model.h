@@ -105,7 +105,7 @@ class Model {
   void select_program(float cpu_share, int context_loans, int rows, int slice_rows = 0);
   int slice_rows_for(int rows) const;
   Program bind_program(float cpu_share) const;
-  void find_embeddings(Pass& pass, std::span<const Row> rows);
+  void set_embeddings(Pass& pass, std::span<const Row> rows, std::span<const uint8_t* const> of_tokens);
   // The pass's pages must have been noted.
   SharedAttention locate(Pass& pass, std::span<const Row> rows, float kv_share);
   void run_whole_pass(std::span<const Row> rows, const PageTables& page_tables, const DrawSource& draws,

@@ -35,6 +35,7 @@ std::vector<Row> rows_of(std::span<const Row> rows, RowRange slice) {
 struct Model::PassSlice {
   Activations::Origin origin;
   std::vector<Row> rows;
+  std::vector<const uint8_t*> embeddings;
   Pass pass;
   Program program;
 };
@@ -55,6 +56,8 @@ std::vector<Model::PassSlice> Model::prepare_slices(std::span<const Row> rows,
   state_.pages().gather(*executor_);
   std::vector<PassSlice> slices;
   Activations::Origin origin;
+  // All at once, so that more of them share a request to the drive.
+  const std::vector<const uint8_t*> embeddings = embedder_.find(rows);
   for (const RowRange range : cut_into_slices(rows, activations_.rows_at_once())) {
     std::vector<Row> own = rows_of(rows, range);
     Pass pass = build_pass(layout_, own, page_tables);
@@ -63,8 +66,9 @@ std::vector<Model::PassSlice> Model::prepare_slices(std::span<const Row> rows,
       recurrent_->begin(pass, parent_slots(own, false), own[0].ancestors.empty());
     if (recurrent_ && !slices.empty()) recurrent_->go_on(pass, parent_slots(own, false));
     activations_.start_at(origin);
-    const PassSlice& added =
-        slices.emplace_back(PassSlice{origin, std::move(own), std::move(pass), bind_program(0)});
+    const auto first = embeddings.begin() + range.first;
+    const PassSlice& added = slices.emplace_back(
+        PassSlice{origin, std::move(own), {first, first + range.count}, std::move(pass), bind_program(0)});
     origin = {origin.row + range.count, origin.logit_row + int(added.pass.logit_rows.size())};
   }
   return slices;
@@ -74,8 +78,8 @@ void Model::run_slice(PassSlice& slice, std::span<const Program::Step> steps, bo
                       const std::function<void()>& meanwhile) {
   Pass& pass = slice.pass;
   pass.embeddings.clear();
+  if (Program::has<Embedding, TableRows>(steps)) set_embeddings(pass, slice.rows, slice.embeddings);
   // There is room for the rows that one slice looks up.
-  if (Program::has<Embedding, TableRows>(steps)) find_embeddings(pass, slice.rows);
   if (Program::has<TableRows>(steps)) table_->start(pass, slice.rows);
   activations_.start_at(slice.origin);
   mixture_->begin_slice({slice.origin.row, pass.size()});
@@ -93,15 +97,10 @@ void Model::run_in_slices(Pass& whole, std::span<const Row> rows, const PageTabl
                           const std::function<void()>& between_layers) {
   std::vector<PassSlice> slices = prepare_slices(rows, page_tables);
   mixture_->begin_pass(whole, false);
-  const auto embed = [&](PassSlice& slice) { run_slice(slice, slice.program.embedding(), false, [] {}); };
-  if (meter) std::ranges::for_each(slices, embed);
+  for (PassSlice& slice : slices) run_slice(slice, slice.program.embedding(), false, [] {});
   observe(meter);
   for (int index = 0; index < layout_.network.layers(); ++index) {
-    for (PassSlice& slice : slices) {
-      // So late that the drive brings experts beside these small reads.
-      if (index == 0 && !meter) embed(slice);
-      run_slice(slice, slice.program.layer(index), false, [] {});
-    }
+    for (PassSlice& slice : slices) run_slice(slice, slice.program.layer(index), false, [] {});
     observe(meter);
     between_layers();
   }

@@ -6,30 +6,28 @@
 namespace ntx {
 namespace {
 
-constexpr size_t kReadsAtOnce = 256, kFewReads = 64;
-constexpr size_t kReaders = 4;  // a prompt wants tens of thousands of rows, which one queue is slow to bring
+constexpr size_t kFewReads = 64;
 
 size_t stride_for(size_t row_bytes) { return round_up(row_bytes + kOverread, 16); }
-size_t read_room(size_t row_bytes) { return round_up(row_bytes, kBlock) + kBlock; }
+size_t most_wanted(const LookUp& op, const Limits& limits) { return limits.rows_at_once() * op.sizes.size(); }
 
 }  // namespace
 
 size_t NgramTable::host_bytes(const LookUp& op, int row_width, const Limits& limits) {
   constexpr size_t kBookkeeping = 64;
   const size_t widest = sizeof(float) * row_width;
-  return limits.rows_at_once() * op.sizes.size() * (stride_for(widest) + kBookkeeping) +
-         kReaders * kReadsAtOnce * read_room(widest) + sizeof(int) * limits.kv_pages * kPageSize;
+  return most_wanted(op, limits) * (stride_for(widest) + kBookkeeping) +
+         RowReader::host_bytes(widest, most_wanted(op, limits)) + sizeof(int) * limits.kv_pages * kPageSize;
 }
 
 NgramTable::NgramTable(Device& device, Source& source, const ModelLayout& layout, const LookUp& op,
                        const Weights& weights)
-    : source_(source),
-      op_(op),
+    : op_(op),
       matrix_(layout.matrices[op.matrix]),
       in_ram_(weights.tier_b(op.matrix)),
       stride_(stride_for(matrix_.row_bytes())),
-      staging_(device, layout.limits.rows_at_once() * op.sizes.size() * stride_),
-      blocks_(kReaders * kReadsAtOnce * read_room(matrix_.row_bytes())),
+      staging_(device, most_wanted(op, layout.limits) * stride_),
+      reader_(source, matrix_, most_wanted(op, layout.limits)),
       tokens_(layout.limits.kv_pages * kPageSize) {}
 
 void NgramTable::start(Pass& pass, std::span<const Row> rows) {
@@ -63,43 +61,31 @@ void NgramTable::start(Pass& pass, std::span<const Row> rows) {
   // Waking a thread, and being woken by it, takes longer than reading a few rows.
   const bool meanwhile = matrix_.rows_c() > 0 && wanted.size() > kFewReads;
   reading_ = std::async(meanwhile ? std::launch::async : std::launch::deferred,
-                        [this, wanted = std::move(wanted)] { read_all(wanted); });
+                        [this, wanted = std::move(wanted)] { fetch(wanted); });
 }
 
 void NgramTable::await() {
   if (reading_.valid()) reading_.get();
 }
 
-void NgramTable::read_all(std::span<const int> wanted) {
-  const size_t each = round_up(ceil_div(wanted.size(), kReaders), kReadsAtOnce);
-  std::vector<std::future<void>> others;
-  for (size_t reader = 1; reader * each < wanted.size(); ++reader)
-    others.push_back(std::async(std::launch::async, &NgramTable::read, this, wanted, reader, each));
-  read(wanted, 0, each);
-  for (std::future<void>& other : others) other.get();
-}
-
-// A reader takes its own `each` of them.
-void NgramTable::read(std::span<const int> wanted, size_t reader, size_t each) {
-  const size_t end = lesser(wanted.size(), (reader + 1) * each);
+void NgramTable::fetch(std::span<const int> wanted) {
+  constexpr size_t kAhead = 8, kCacheLine = 64, kFirstBytes = 256;
   const size_t bytes = matrix_.row_bytes();
-  std::vector<Read> reads;
-  std::vector<uint8_t*> targets;
-  for (size_t i = reader * each; i < end; ++i) {
-    uint8_t* to = staging_.data() + i * stride_;
-    if (wanted[i] < matrix_.rows_b) {
-      std::memcpy(to, in_ram_ + wanted[i] * bytes, bytes);
-    } else {
-      reads.push_back({matrix_.range(wanted[i], 1),
-                       blocks_.data() + (reader * kReadsAtOnce + reads.size()) * read_room(bytes)});
-      targets.push_back(to);
+  std::vector<WantedRow> on_drive;
+  for (size_t i = 0; i < wanted.size(); ++i) {
+    uint8_t* place = staging_.data() + i * stride_;
+    // Each row in RAM misses every cache, so several are asked for at once.
+    if (i + kAhead < wanted.size() && wanted[i + kAhead] < matrix_.rows_b) {
+      const uint8_t* later = in_ram_ + wanted[i + kAhead] * bytes;
+      for (size_t at = 0; at < lesser(bytes, kFirstBytes); at += kCacheLine) __builtin_prefetch(later + at);
     }
-    if (reads.empty() || (reads.size() < kReadsAtOnce && i + 1 < end)) continue;
-    source_.read(reads);
-    for (size_t j = 0; j < reads.size(); ++j)
-      std::memcpy(targets[j], reads[j].blocks + reads[j].range.skew(), bytes);
-    reads.clear(), targets.clear();
+    if (wanted[i] < matrix_.rows_b) {
+      std::memcpy(place, in_ram_ + wanted[i] * bytes, bytes);
+    } else {
+      on_drive.push_back({wanted[i], place});
+    }
   }
+  reader_.read(std::move(on_drive));
 }
 
 void NgramTable::copy(std::span<const std::pair<int, int>> moves) {

@@ -4,6 +4,7 @@
 
 #include "graph/pass_builder.h"
 #include "graph/weights.h"
+#include "stream/row_reader.h"
 
 namespace ntx {
 
@@ -22,16 +23,14 @@ class NgramTable {
   void set_tokens(int page, std::span<const int> tokens);
 
  private:
-  void read_all(std::span<const int> wanted);
-  void read(std::span<const int> wanted, size_t reader, size_t each);
+  void fetch(std::span<const int> wanted);
 
-  Source& source_;
   const LookUp& op_;
   const MatrixLayout& matrix_;
   const uint8_t* in_ram_;
   const size_t stride_;
   PinnedMemory staging_;
-  HostMemory blocks_;
+  RowReader reader_;
   std::vector<int> tokens_;  // of each slot of the KV cache
   std::future<void> reading_;
 };

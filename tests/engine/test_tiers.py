@@ -49,6 +49,20 @@ def test_placement_changes_no_bit_of_a_long_chunk(model, backend):
     np.testing.assert_array_equal(logits(PLACEMENTS["mixed"]), logits((1, 0, 0)))
 
 
+@pytest.mark.parametrize("count", [3, 40, 300, 1000])
+def test_embeddings_on_the_drive_arrive_however_far_apart_they_lie(tmp_path, count):
+    """A few are read one by one, and many in runs that fill several readers' buffers."""
+    shape = Shape(layers=1, width=192, ffn=64, heads=1, kv_heads=1, head_size=64, vocab=9000)
+    model = RandomModel(tmp_path / "model.gguf", "F32", shape, alignment=8)
+    tokens = [8999, 0, 8999, *np.random.default_rng(count).integers(9000, size=count).tolist()]
+
+    def logits(tiers):
+        with load(model.path, "cpu", tiers=tiers, rows=1024, ctx=1024) as runner:
+            return prefill_then_decode(runner, tokens, singles=0)
+
+    np.testing.assert_array_equal(logits(PLACEMENTS["disk"]), logits((1, 0, 0)))
+
+
 # The emulator's streams are synchronous, so there delays test nothing that the CPU does not.
 @pytest.mark.parametrize("resident", [name for name in DEVICES if name != "emulated"], indirect=True)
 @pytest.mark.parametrize("tiers", PLACEMENTS.values(), ids=PLACEMENTS)
