@@ -94,6 +94,23 @@ def test_a_chunk_grows_while_it_would_wait_for_the_link(vram, rows):
     assert plan_for(QWEN, host(), vram=int(vram * GIB), ctx=32768).limits.max_rows == rows
 
 
+@pytest.mark.parametrize(
+    ("model", "ctx", "rows"),
+    [(QWEN, 32768, 8192), (QWEN, 4096, 4096), (mixture(experts=8, active=2), 32768, 2048)],
+)
+def test_a_resident_mixtures_chunk_grows_until_each_expert_has_many_rows(model, ctx, rows):
+    plan = plan_for(model, host(), vram=23 * GIB, ctx=ctx)
+    assert plan.limits.max_rows == rows
+    assert not plan.chunk_loans and not plan.limits.spilled_tokens and not plan.tier_bytes["B"]
+
+
+def test_a_resident_mixtures_chunk_takes_no_vram_from_weights_or_context():
+    roomy = plan_for(QWEN, host(), vram=23 * GIB, ctx=32768)
+    tight = plan_for(QWEN, host(), vram=roomy.vram_bytes - 1, ctx=32768)
+    assert tight.limits.max_rows == 4096
+    assert (tight.tier_bytes, tight.kv_bytes) == (roomy.tier_bytes, roomy.kv_bytes)
+
+
 def test_ram_keeps_the_experts_that_a_chunk_displaces_unless_it_is_short_anyway():
     roomy, short = (plan_for(QWEN, host(), vram=8 * GIB, ram=ram * GIB, ctx=8192) for ram in (32, 6))
     assert roomy.limits.max_rows == short.limits.max_rows == 8192

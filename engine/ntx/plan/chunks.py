@@ -8,7 +8,7 @@ from ntx.plan.loans import during_pass, with_most_on_drive
 from ntx.plan.plan import Limits, Plan
 
 CHUNK_ROWS = (2048, 1024, 512, 256, 128, 64, 32)
-BORROWING_CHUNK_ROWS = (8192, 4096)  # only in VRAM that the weights lend
+BORROWING_CHUNK_ROWS = (8192, 4096)  # only in VRAM that the weights lend, or that is to spare
 DRIVE_CHUNK_ROWS = 16384  # and only where each chunk reads the drive
 SLICED_CHUNK_ROWS = (32768, 16384, 8192, 4096)  # there, a mixture can take each layer in slices
 _SLICE_ROWS = (8192, 4096, 2048, 1024)
@@ -21,6 +21,7 @@ _WORKSPACE_SHARE = 12  # of a budget, at most
 _BORROWED_SHARE, _CHUNK_COST = {False: 4, True: 2}, {False: 1.02, True: 1.06}
 # About so many rows must meet a weight for a GPU to take as long over it as the link does.
 _ROWS_TO_HIDE_LINK = 2048
+_ROWS_TO_FILL_TILES = 512  # of an expert. With fewer, much of its last tile is padding
 
 
 def chunks_without_streaming(fitter: Fitter, choices: list[Limits]) -> list[Limits]:
@@ -37,6 +38,20 @@ def chunks_for_streaming(fitter: Fitter, choices: list[Limits]) -> Iterator[Limi
         if fitter.footprint(limits).workspace <= budget // _WORKSPACE_SHARE and _spares_ram(fitter, limits):
             yield limits
     yield choices[-1]
+
+
+def with_chunk_in_spare_vram(fitter: Fitter, plan: Plan, longest: int) -> Plan:
+    """An expert meets few of a chunk's rows, so a resident mixture gains from more, if nothing gives way."""
+    network, limits = fitter.network, plan.limits
+    is_resident = not (plan.pass_bytes["B"] or plan.pass_bytes["C"] or limits.spilled_tokens)
+    if not (fitter.host.gpu and network.experts and is_resident and limits.max_rows == CHUNK_ROWS[0]):
+        return plan
+    useful = min(longest, limits.context, _ROWS_TO_FILL_TILES * network.experts // network.active_experts)
+    for rows in (each for each in BORROWING_CHUNK_ROWS if each <= useful):
+        longer = fitter.attempt(replace(limits, max_rows=rows), copies=False, reads=False)
+        if longer and longer.placement == plan.placement and longer.tier_bytes == plan.tier_bytes:
+            return longer
+    return plan
 
 
 def borrowing(fitter: Fitter, plan: Plan, longest: int, fit: Callable[[Limits], Plan | None]) -> Plan:

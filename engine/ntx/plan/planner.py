@@ -17,6 +17,7 @@ from ntx.plan.chunks import (
     borrowing,
     chunks_for_streaming,
     chunks_without_streaming,
+    with_chunk_in_spare_vram,
 )
 from ntx.plan.fitting import Fitter
 from ntx.plan.host import HostProfile
@@ -73,8 +74,9 @@ def plan_network(
     if network.pooling:  # its texts are short, and a chat model beside it has better use for the room
         return search.plan(options.ctx or min(network.trained_context, SHORT_CONTEXT))
     plan = search.plan(options.ctx) if options.ctx else _with_longest_context(search, network.trained_context)
-    serves_many = (workload.sequences or 1) > 1 and not options.kv_tokens
-    return _with_idle_room(search, plan) if host.gpu and serves_many else plan
+    if host.gpu and (workload.sequences or 1) > 1 and not options.kv_tokens:
+        plan = _with_idle_room(search, plan)
+    return with_chunk_in_spare_vram(fitter, plan, workload.longest_chunk)
 
 
 def _with_idle_room(search: "_Search", plan: Plan) -> Plan:
