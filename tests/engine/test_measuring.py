@@ -1,5 +1,6 @@
 """What `ntx plan` and `ntx bench` say, on a small random model."""
 
+import dataclasses
 import itertools
 import json
 from collections import defaultdict
@@ -13,9 +14,10 @@ from ntx.gguf.file import GgufFile
 from ntx.measure import bench
 from ntx.measure.answer import TimedAnswer, textless_scheduler
 from ntx.measure.sequence import feed
+from ntx.plan.host import Rates
 from ntx.plan.options import RuntimeOptions
 from ntx.plan.placement import as_used, total_bytes
-from ntx.plan.report import tier_bar
+from ntx.plan.report import rates_line, tier_bar
 from ntx.plan.what_if import parse_machine
 from ntx.power.sensors import Sensors
 from ntx.runtime import rates
@@ -46,6 +48,12 @@ def test_trace_accounts_for_every_weight_of_a_pass(model, backend):
     assert moved["CPU share"] == pytest.approx(runner.plan.pass_bytes["B"] / 2, rel=0.02)
     assert moved["link"] > moved["drive"] > 0
     assert sum(event.name == "attention" for event in events) == model.shape.layers
+
+
+def test_every_rate_that_can_be_measured_is_named_in_the_report():
+    count = len(dataclasses.fields(Rates))
+    line = rates_line(Rates(*(1e9 * (1 + at) for at in range(count))))
+    assert all(f" {1 + at}.0 GB/s" in line for at in range(count))
 
 
 def test_a_gpus_rate_is_that_of_the_formats_by_their_bytes(tmp_path, monkeypatch):

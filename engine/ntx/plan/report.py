@@ -90,7 +90,8 @@ def tier_bar(tier_bytes: Mapping[str, int]) -> str:
 
 
 def rates_line(rates: Rates) -> str:
-    measured = (f"{PATH_NAMES[path]} {rate / 1e9:.1f} GB/s" for path, rate in vars(rates).items() if rate)
+    names = PATH_NAMES | {"kernels": "the kernels on this model's formats"}
+    measured = (f"{names[path]} {rate / 1e9:.1f} GB/s" for path, rate in vars(rates).items() if rate)
     return "Measured: " + ", ".join(measured)
 
 
