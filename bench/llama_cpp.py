@@ -7,6 +7,7 @@ from typing import Any
 
 from bench.cases import CONTEXT, PREFILL_TOKENS, Case
 from bench.llama_search import Search
+from bench.llama_settings import idle_logits
 from bench.process import run_watched
 from ntx.blocks.network import Network
 from ntx.blocks.weights import Use
@@ -19,7 +20,7 @@ from ntx.runtime.host import default_threads
 from ntx.sizes import MIB
 
 # First guesses of what it holds beside weights and KV cache. The measured peak has the last word.
-_OVERHEADS = {"decode": 1000 * MIB, "prefill": 1900 * MIB}
+_OVERHEADS = {"decode": 750 * MIB, "prefill": 900 * MIB}
 _Trials = list[dict[str, Any]]
 
 
@@ -120,9 +121,9 @@ def _run(command: Sequence[object], layers: int, case: Case, network: Network) -
         else ["-ngl", layers]
     )
     outcome = run_watched([*command, *placing], network.paths[0], case.ram)
-    return [
-        json.loads(line) for line in outcome.stdout.splitlines() if line.startswith("{")
-    ], outcome.peak_vram
+    trials = [json.loads(line) for line in outcome.stdout.splitlines() if line.startswith("{")]
+    widest = max(trial["n_ubatch"] for trial in trials)
+    return trials, outcome.peak_vram - (idle_logits(network, widest) if case.vram else 0)
 
 
 def _held(network: Network, layers: int, context: int) -> int:

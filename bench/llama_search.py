@@ -14,7 +14,16 @@ from typing import Any
 
 from bench import agent
 from bench.cases import Case
-from bench.llama_settings import NARROW, WIDE, WIDER, Settings, Strategy, placements, settings_for
+from bench.llama_settings import (
+    NARROW,
+    WIDE,
+    WIDER,
+    Settings,
+    Strategy,
+    idle_logits,
+    placements,
+    settings_for,
+)
 from bench.process import run_watched
 from bench.streams import STREAM_TOKENS
 from ntx.errors import NtxError
@@ -27,7 +36,7 @@ from ntx.sizes import MIB
 Trial = dict[str, Any]
 _Score = Callable[[Trial], float]
 
-_FIRST_OVERHEADS = {batch: (700 + 600 * batch // 1024) * MIB for batch in (NARROW, WIDE, *WIDER)}
+_FIRST_OVERHEADS = {batch: (700 + 100 * batch // 1024) * MIB for batch in (NARROW, WIDE, *WIDER)}
 _TRIAL_TOKENS = 32
 _CHAIN_ROWS = (5, 9, 17, 33)  # passes that would check its own drafts
 _ATTEMPTS = 3
@@ -185,7 +194,7 @@ class Search:
         try:
             settings = self._settings_for(strategy)
             trial["flags"] = " ".join(settings.flags)
-            trial |= self._figures(settings, prompts, tokens, streams)
+            trial |= self._figures(settings, strategy.micro_batch, prompts, tokens, streams)
         except NtxError as error:
             trial["error"] = str(error)
         trial["seconds"] = time.monotonic() - started
@@ -193,7 +202,12 @@ class Search:
         return trial
 
     def _figures(
-        self, settings: Settings, prompts: Sequence[int], tokens: int, streams: Sequence[int]
+        self,
+        settings: Settings,
+        micro_batch: int,
+        prompts: Sequence[int],
+        tokens: int,
+        streams: Sequence[int],
     ) -> dict[str, Any]:
         command = [self._programs / "llama-batched-bench", "-m", self._model, *settings.flags, "-kvu"]
         command += ["-npp", ",".join(map(str, prompts)), "-ntg", tokens, "-npl", ",".join(map(str, streams))]
@@ -208,13 +222,14 @@ class Search:
             raise NtxError(f"llama-batched-bench left out some of its tests:\n{outcome.log[-2000:]}")
         prefills = (row["speed_pp"] for row in rows[1:] if row["pp"] == self._case.prefill_tokens)
         hits = _HITS.search(outcome.log + outcome.stdout)
+        peak = outcome.peak_vram - (idle_logits(self._network, micro_batch) if self._case.vram else 0)
         return {
             "decode_tok_s": rows[-1]["speed_tg"],
             "prefill_tok_s": max(prefills, default=None),
             "hit_rate": hits and float(hits[1]) / 100,
-            "peak_vram": outcome.peak_vram,
-            "overhead": outcome.peak_vram - settings.held,  # below 0 where it keeps a smaller KV cache
-            "over_budget": self._exceeds(outcome.peak_vram),
+            "peak_vram": peak,
+            "overhead": peak - settings.held,  # below 0 where it keeps a smaller KV cache
+            "over_budget": self._exceeds(peak),
             "rows": rows,
         }
 

@@ -31,6 +31,11 @@ class Settings(NamedTuple):
     held: int  # bytes of weights and KV cache in VRAM
 
 
+def idle_logits(network: Network, micro_batch: int) -> int:
+    """VRAM that its benchmarks reserve and its server does not, and that is therefore free of the budget."""
+    return 4 * network.vocab_size * micro_batch
+
+
 def placements(case: Case, network: Network, threads: int) -> list[Strategy]:
     """The likeliest winner comes first."""
     if not case.vram:

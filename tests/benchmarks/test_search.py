@@ -26,12 +26,13 @@ NAMED = {case.name: case for case in CASES}
 class Rival:
     """Its cache decodes best, without the CPU and on 8 threads. For many streams, `-ncmoe` does.
 
-    It needs more VRAM than is first guessed.
+    It needs more VRAM than is first guessed. Its server would need `vram`, which has no room for logits.
     """
 
     def __init__(self, monkeypatch, name, broken=lambda flags: False):
         self.case, self.broken, self.commands, self.loads = NAMED[name], broken, [], []
         gguf = imagined_file(self.case.model, self.case.quant)
+        self.vocab_size = read_network(gguf).vocab_size
         self.sizes = {name: tensor.nbytes for name, tensor in gguf.tensors.items()}
         monkeypatch.setattr(GgufFile, "open", lambda path: gguf)
         monkeypatch.setattr(llama_search, "run_watched", self.run)
@@ -65,7 +66,8 @@ class Rival:
         tests = itertools.product(flags["-npp"].split(","), flags["-npl"].split(","))
         rows = [{"n_kv_max": 1, "pp": int(length), "pl": int(count), **speeds} for length, count in tests]
         log = "llama_moe_cache: ubatch <= 8: hits = 3, misses = 1 (0 on the CPU), hit rate = 75.00%, uploaded"
-        return Outcome("\n".join(map(json.dumps, rows)), self.vram(flags), log * ("-cmoe" in flags))
+        peak = self.vram(flags) + 4 * self.vocab_size * int(flags["-ub"])
+        return Outcome("\n".join(map(json.dumps, rows)), peak, log * ("-cmoe" in flags))
 
 
 def test_each_phase_gets_its_best_settings_within_the_budget(monkeypatch):
@@ -76,6 +78,7 @@ def test_each_phase_gets_its_best_settings_within_the_budget(monkeypatch):
     assert "-ncmoe" in found["flags"]["prefill"]
     assert 8 * GIB - 80 * MIB < found["peak_vram"]["decode"] <= 8 * GIB
     assert 8 * GIB - 400 * MIB < found["peak_vram"]["prefill"] <= 8 * GIB
+    assert rival.vram(rival.commands[-1]) == found["peak_vram"]["decode"]
     assert {flags["-c"] for flags in rival.commands} == {"32768"}
     assert ["30000" in flags["-npp"] for flags in rival.commands] == [False] * 6 + [True]
 
@@ -91,7 +94,7 @@ def test_a_case_of_one_phase_takes_no_load_for_the_other(monkeypatch):
     rival = Rival(monkeypatch, "qwen3-moe-16k")
     found = rival.search(phases=rival.case.phases).speed()
     assert "decode_tok_s" not in found and found["prefill_tok_s"] == max(
-        int(at["-ub"]) for at in rival.commands
+        int(at["-ub"]) for at in rival.commands if rival.vram(at) <= 8 * GIB
     )
     assert "512" not in {flags["-ub"] for flags in rival.commands}
     rival = Rival(monkeypatch, "qwen3-moe-deep")
