@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstdio>
+#include <ranges>
 #include <utility>
 
 namespace ntx {
@@ -260,8 +261,9 @@ ExpertCache::Slot* ExpertCache::weakest(ExpertTier tier, Pool& pool) {
   float least = INFINITY;
   for (Slot& slot : pool.slots[tier]) {
     if (slot.closed) continue;
+    if (slot.expert == kNobody && !slot.read) return &slot;
     const float own = worth(tier, slot);
-    if (own >= least || (slot.expert != kNobody && entries_[slot.expert].held[tier]) || slot.read) continue;
+    if (own >= least || slot.read || entries_[slot.expert].held[tier]) continue;
     found = &slot, least = own;
   }
   return found;
@@ -276,7 +278,8 @@ size_t ExpertCache::held_in_ram() const {
   return bytes;
 }
 
-bool ExpertCache::start_read(int expert, bool needed) {
+bool ExpertCache::start_read(int expert, Urgency urgency) {
+  const bool needed = urgency == Urgency::kNeeded;
   const Entry& entry = entries_[expert];
   if (entry.slots[kInRam]) return true;
   Slot* slot = weakest(kInRam, *entry.pool);
@@ -295,7 +298,7 @@ bool ExpertCache::start_read(int expert, bool needed) {
   link_.wait_on_host(greater(std::exchange(slot->filled, 0), std::exchange(slot->copied, 0)));
   const ExpertShape shape(layout_, expert);
   assign(kInRam, *slot, expert);
-  slot->read = reader_->start(shape, slot->data, needed);
+  slot->read = reader_->start(shape, slot->data, urgency);
   reading_.push_back(slot);
   bytes_read_ += shape.bytes();
   return true;
@@ -306,15 +309,42 @@ bool ExpertCache::has_arrived(int expert) const {
   return slot && (!slot->read || slot->read->done);
 }
 
-ExpertCache::Slot* ExpertCache::outranked_by(int expert) {
-  Slot* slot = tier(expert) == kInRam ? weakest(kOnDevice, *entries_[expert].pool) : nullptr;
-  return slot && worth(kOnDevice, *slot) + kPromotionMargin <= usage_.outlook(expert) ? slot : nullptr;
+bool ExpertCache::outranks(int expert, const Slot& on_device) const {
+  return worth(kOnDevice, on_device) + kPromotionMargin <= usage_.outlook(expert);
 }
 
-size_t ExpertCache::trade(Executor& executor, int expert) {
+std::deque<ExpertCache::Slot*> ExpertCache::weakest_on_device(Pool& pool, size_t most) const {
+  std::vector<std::pair<float, Slot*>> ranked;
+  for (Slot& slot : pool.slots[kOnDevice]) {
+    if (!slot.closed) ranked.emplace_back(worth(kOnDevice, slot), &slot);
+  }
+  const auto end = ranked.begin() + lesser(most, ranked.size());
+  std::ranges::partial_sort(ranked, end);
+  const auto slots = std::ranges::subrange(ranked.begin(), end) | std::views::values;
+  return {slots.begin(), slots.end()};
+}
+
+void ExpertCache::choose_trades(std::vector<int> experts, size_t most) {
   end_pass();
-  Slot *from = entries_[expert].slots[kInRam], *to = outranked_by(expert);
-  if (!to) return 0;
+  trades_.clear();
+  std::ranges::sort(experts, {}, [&](int expert) { return std::pair(-usage_.outlook(expert), expert); });
+  experts.erase(std::ranges::unique(experts).begin(), experts.end());  // layers may share their experts
+  std::vector<std::optional<std::deque<Slot*>>> weakest_by_pool(pools_.size());
+  for (const int expert : std::span(experts).first(lesser(most, experts.size()))) {
+    Pool& pool = *entries_[expert].pool;
+    auto& slots = weakest_by_pool[&pool - pools_.data()];
+    if (!slots) slots = weakest_on_device(pool, most);
+    if (slots->empty() || !outranks(expert, *slots->front())) return;
+    trades_.emplace_back(expert, slots->front());
+    slots->pop_front();
+  }
+}
+
+size_t ExpertCache::trade(Executor& executor) {
+  if (trades_.empty()) return 0;
+  const auto [expert, to] = trades_.front();
+  trades_.pop_front();
+  Slot* from = entries_[expert].slots[kInRam];
   const int other = to->expert;
   const size_t bytes = entries_[expert].pool->slot_bytes;
   link_.order(executor.queue(), std::max({from->filled, from->copied, to->filled}));
@@ -328,8 +358,8 @@ size_t ExpertCache::trade(Executor& executor, int expert) {
 
 size_t ExpertCache::promote(int expert) {
   Entry& entry = entries_[expert];
-  Slot *from = entry.slots[kInRam], *to = outranked_by(expert), *refuge = nullptr;
-  if (!to) return 0;
+  Slot *from = entry.slots[kInRam], *to = weakest(kOnDevice, *entry.pool), *refuge = nullptr;
+  if (tier(expert) != kInRam || !to || !outranks(expert, *to)) return 0;
 
   const size_t bytes = entry.pool->slot_bytes;
   entry.held[kInRam] = entry.held[kOnDevice] = true;

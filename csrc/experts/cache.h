@@ -41,7 +41,7 @@ class ExpertCache {
   bool adjoins_previous(int expert) const { return entries_[expert].slots[kInRam]->adjoins; }
 
   // Does nothing if the expert is in RAM or on its way. False if there is no slot to spare.
-  bool start_read(int expert, bool needed);
+  bool start_read(int expert, Urgency urgency);
   // Whether one on the drive is worth the slot in RAM that reading it would take from another.
   bool would_keep(int expert);
   bool has_slot_in_ram(int expert) const { return entries_[expert].slots[kInRam]; }
@@ -50,8 +50,11 @@ class ExpertCache {
   // Moves an expert from RAM to the device, if it is clearly likelier than one there. Returns the bytes that
   // this puts on the link.
   size_t promote(int expert);
-  // The same between passes, where RAM holds all the others: the two trade places on the executor's queue.
-  size_t trade(Executor& executor, int expert);
+  // The same between passes, where RAM holds all the others. Choosing moves nothing, so a pass may still be
+  // ending. It takes the likeliest of `experts`, up to `most`.
+  void choose_trades(std::vector<int> experts, size_t most);
+  // The next two that were chosen trade places on the executor's queue. Returns 0 if none are left.
+  size_t trade(Executor& executor);
   // Between passes, and just before the Loans move: the least likely experts go with the slots that are lent.
   void lend(Executor& executor, Borrower borrower, int loans);
   bool all_on_device() const { return on_device_ == int(entries_.size()); }
@@ -96,7 +99,8 @@ class ExpertCache {
   void fill(const ExpertPool& plan, Pool& pool, Loader& loader);
   void assign(ExpertTier tier, Slot& slot, int expert);
   void note_move(int expert);
-  Slot* outranked_by(int expert);
+  bool outranks(int expert, const Slot& on_device) const;
+  std::deque<Slot*> weakest_on_device(Pool& pool, size_t most) const;
   size_t held_in_ram() const;  // bytes
   float worth_in_ram(int expert) const;
   float worth(ExpertTier tier, const Slot& slot) const;
@@ -116,6 +120,7 @@ class ExpertCache {
   int layer_ = 0, on_device_ = 0;
   std::vector<int> held_, moved_;
   std::vector<Slot*> reading_;
+  std::deque<std::pair<int, Slot*>> trades_;  // an expert in RAM, and the slot that it is to take
   size_t bytes_read_ = 0;
   bool reads_drive_ = false;
   Prospect prospect_;

@@ -16,7 +16,7 @@ void Landing::start_read(const ExpertShape& shape) {
   require(!is_full() && shape.lands_aligned(), "an expert can land");
   const size_t slot = started_ % fences_.size();
   fences_[slot]->wait_on_host();
-  reading_.push_back(reader_.start(shape, memory_->data() + slot * slot_bytes_, true));
+  reading_.push_back(reader_.start(shape, memory_->data() + slot * slot_bytes_, Urgency::kNeeded));
   ++started_;
 }
 

@@ -27,11 +27,11 @@ void ExpertReader::stop() {
 }
 
 std::shared_ptr<ExpertReader::Order> ExpertReader::start(const ExpertShape& shape, uint8_t* slot,
-                                                         bool needed) {
+                                                         Urgency urgency) {
   const std::shared_ptr<Order> order(new Order{shape, slot});
   {
     const std::lock_guard lock(mutex_);
-    (needed ? needed_ : predicted_).push_back(order);
+    waiting_[int(urgency)].push_back(order);
   }
   ordered_.notify_one();
   return order;
@@ -39,7 +39,14 @@ std::shared_ptr<ExpertReader::Order> ExpertReader::start(const ExpertShape& shap
 
 bool ExpertReader::cancel(const std::shared_ptr<Order>& order) {
   const std::lock_guard lock(mutex_);
-  return std::erase(needed_, order) + std::erase(predicted_, order) > 0;
+  return std::ranges::any_of(waiting_, [&](auto& orders) { return std::erase(orders, order) > 0; });
+}
+
+std::optional<Urgency> ExpertReader::next() const {
+  for (const Urgency urgency : {Urgency::kNeeded, Urgency::kForeseen, Urgency::kGuessed}) {
+    if (!waiting_[int(urgency)].empty() && (urgency != Urgency::kGuessed || under_way_ == 0)) return urgency;
+  }
+  return std::nullopt;
 }
 
 void ExpertReader::wait(const Order& order) {
@@ -51,12 +58,13 @@ void ExpertReader::wait(const Order& order) {
 void ExpertReader::work(const char* track) {
   std::unique_lock lock(mutex_);
   for (;;) {
-    ordered_.wait(lock, [&] { return stopping_ || !needed_.empty() || !predicted_.empty(); });
+    ordered_.wait(lock, [&] { return stopping_ || next(); });
     if (stopping_) return;
-    const bool needed = !needed_.empty();
-    auto& queue = needed ? needed_ : predicted_;
+    const bool needed = next() == Urgency::kNeeded;
+    auto& queue = waiting_[int(*next())];
     const std::shared_ptr<Order> order = queue.front();
     queue.pop_front();
+    ++under_way_;
     lock.unlock();
     try {
       std::vector<Read> reads;
@@ -72,6 +80,7 @@ void ExpertReader::work(const char* track) {
       order->error = std::current_exception();
     }
     lock.lock();
+    --under_way_;
     order->done = true;
     finished_.notify_all();
   }

@@ -3,6 +3,7 @@
 #include <condition_variable>
 #include <deque>
 #include <mutex>
+#include <optional>
 #include <thread>
 
 #include "core/trace.h"
@@ -10,7 +11,15 @@
 
 namespace ntx {
 
-// Reads experts into slots. A read that is only predicted starts when no needed one waits.
+// When a read may start.
+enum class Urgency {
+  kNeeded,    // at once
+  kForeseen,  // when no needed one waits
+  kGuessed,   // only on an idle drive, so that it runs while the layer is computed and holds up little if
+              // wrong
+};
+
+// Reads experts into slots.
 class ExpertReader {
  public:
   struct Order {
@@ -23,7 +32,7 @@ class ExpertReader {
   ExpertReader(Source& source, const StreamOptions& options, Trace& trace);
   ~ExpertReader();
 
-  std::shared_ptr<Order> start(const ExpertShape& shape, uint8_t* slot, bool needed);
+  std::shared_ptr<Order> start(const ExpertShape& shape, uint8_t* slot, Urgency urgency);
   // False if the read has begun.
   bool cancel(const std::shared_ptr<Order>& order);
   // Until it is done, well or badly. Throws if that takes too long.
@@ -32,13 +41,16 @@ class ExpertReader {
  private:
   void work(const char* track);
   void stop();
+  // Of the order that may start now, if there is one.
+  std::optional<Urgency> next() const;
 
   Source& source_;
   const StreamOptions options_;
   Trace& trace_;
   std::mutex mutex_;
   std::condition_variable ordered_, finished_;
-  std::deque<std::shared_ptr<Order>> needed_, predicted_;
+  std::deque<std::shared_ptr<Order>> waiting_[3];  // by urgency
+  int under_way_ = 0;
   bool stopping_ = false;
   std::vector<std::jthread> workers_;
 };

@@ -166,12 +166,13 @@ bool Misses::follow_device() {
 }
 
 // A device that has failed posts nothing more.
-void Misses::follow_pass() {
+bool Misses::follow_pass() {
   double heard_at = host_stamp()();
   for (Spinner spinner; unfollowed_layer_ < end_layer(); spinner.pause()) {
     if (follow_device()) heard_at = host_stamp()();
-    if (host_stamp()() > heard_at + kLongestLayerSeconds) return;
+    if (host_stamp()() > heard_at + kLongestLayerSeconds) return false;
   }
+  return sends_ahead();
 }
 
 void Misses::find_misses(int layer) {

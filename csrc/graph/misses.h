@@ -41,8 +41,8 @@ class Misses {
   MissWork work(int layer, const Pick* device_picks) const;
   // If the device has come to another layer, gives the link a head start on the one after it.
   bool follow_device();
-  // The same to the end of a pass that is all queued.
-  void follow_pass();
+  // The same to the end of a pass that is all queued. Returns whether it has seen the last layer's picks.
+  bool follow_pass();
   // Once the device has finished.
   Traffic end_pass();
 

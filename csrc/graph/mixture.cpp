@@ -219,7 +219,8 @@ void Mixture::start_reads() {
   for (size_t i = 0; i < started_; ++i) under_way += cache_.tier(waiting_[i].expert) == kOnDrive;
   for (; started_ < waiting_.size(); ++started_) {
     const int expert = waiting_[started_].expert;
-    if (cache_.tier(expert) == kOnDrive && (++under_way > kReadsAhead || !cache_.start_read(expert, true)))
+    if (cache_.tier(expert) == kOnDrive &&
+        (++under_way > kReadsAhead || !cache_.start_read(expert, Urgency::kNeeded)))
       return;
   }
   if (std::exchange(predicts_, false)) read_predicted();
@@ -234,7 +235,7 @@ void Mixture::read_predicted() {
                    logits + size_t(row) * experts_.experts, likeliest);
     for (const int index : likeliest) {
       const int expert = first_expert(1) + index;
-      if (cache_.tier(expert) == kOnDrive) cache_.start_read(expert, false);
+      if (cache_.tier(expert) == kOnDrive) cache_.start_read(expert, Urgency::kGuessed);
     }
   }
 }

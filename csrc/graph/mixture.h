@@ -104,6 +104,7 @@ class Mixture {
   void prepare_picking(Device& device);
   void list_moved_experts();
   void run_picked();
+  void review_picks();
   void trade_experts();
   void note_routes();
   bool sweeps() const;
@@ -158,7 +159,7 @@ class Mixture {
   const double link_pace_;
   RowRange pass_layers_;
   int pass_rows_ = 0;
-  bool serves_misses_ = false;
+  bool serves_misses_ = false, is_reviewed_ = false;
   double began_at_ = 0, trading_seconds_ = 0;
   bool picked_ = false;      // in the pass under way, the device finds its experts by itself
   std::vector<Wave> early_;  // sent during the layer or slice before

@@ -28,10 +28,10 @@ std::pair<std::vector<int>, size_t> Mixture::of_layer(int ahead, ExpertTier tier
 }
 
 double Mixture::crossings_hidden_by(double drive_rate) const {
+  if (layout_.experts.rates.empty()) return 0;
   size_t bytes[kExpertTiers] = {};
   for (int expert = 0; expert < experts_.layer_count() * experts_.experts; ++expert)
     bytes[cache_.tier(expert)] += ExpertShape(experts_, expert).bytes();
-  if (layout_.experts.rates.empty() || bytes[kOnDrive] == 0) return 0;
   return double(bytes[kOnDrive]) / drive_rate / 2 / divider_.link_seconds(bytes[kInRam] + bytes[kOnDrive]);
 }
 
@@ -40,7 +40,7 @@ void Mixture::read_next_layer() {
   if (!reads_drive() || (landing_ && !is_sliced())) return;
   const auto [likeliest, sure] = of_layer(1, kOnDrive);
   for (const int expert : std::span(likeliest).first(sure)) {
-    if (!cache_.start_read(expert, false)) return;
+    if (!cache_.start_read(expert, Urgency::kForeseen)) return;
   }
 }
 

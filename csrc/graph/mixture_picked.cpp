@@ -7,7 +7,7 @@
 namespace ntx {
 namespace {
 
-constexpr size_t kMostSingleUploads = 16;
+constexpr size_t kMostSingleUploads = 64;
 // Experts trade places while the host prepares the next pass, and for a small part of a pass's time beyond.
 constexpr double kGapSeconds = 150e-6, kTradingShare = 0.05;
 
@@ -29,6 +29,7 @@ void Mixture::prepare_picking(Device& device) {
 
 bool Mixture::begin_pass(Pass& pass, bool has_helper) {
   early_.clear();
+  is_reviewed_ = false;
   first_row_ = 0, rows_ = pass_rows_ = pass.size();
   pass_layers_ = pass.drafts ? RowRange{own_layers_, routed_count() - own_layers_} : RowRange{0, own_layers_};
   const bool can_serve = misses_ && (has_helper || !helper_) && pass_layers_.count > 0;
@@ -71,8 +72,9 @@ void Mixture::run_picked() {
   if (serves_misses_) misses_->follow_device();
 }
 
+// The last layer and the head hide the review, which would lengthen the gap between passes.
 void Mixture::follow_pass() {
-  if (serves_misses_) misses_->follow_pass();
+  if (serves_misses_ && misses_->follow_pass()) review_picks();
 }
 
 void Mixture::fetch_routes() {
@@ -88,7 +90,13 @@ void Mixture::end_pass() {
     const Misses::Traffic traffic = misses_->end_pass();
     counts_.cpu_bytes += traffic.cpu_bytes, counts_.link_bytes += traffic.link_bytes;
   }
-  chosen_.clear();
+  if (!is_reviewed_) review_picks();
+  if (serves_misses_) trade_experts();
+}
+
+void Mixture::review_picks() {
+  is_reviewed_ = true;
+  std::vector<int> missed;
   for (layer_ = pass_layers_.first; layer_ < pass_layers_.first + pass_layers_.count; ++layer_) {
     routes_.take(picks(host_), rows_);
     usage_.observe(sets_[layer_], routes_.counts(), rows_);
@@ -96,30 +104,27 @@ void Mixture::end_pass() {
       if (routes_.counts()[index] == 0) continue;
       const bool in_ram = listed_[first_expert() + index].in_ram;
       ++counts_.uses[in_ram ? kInRam : kOnDevice];
-      if (in_ram) chosen_.push_back(first_expert() + index);
+      if (in_ram) missed.push_back(first_expert() + index);
     }
     note_routes();
   }
-  if (!chosen_.empty()) trade_experts();
-}
-
-// `chosen_` holds the pass's misses.
-void Mixture::trade_experts() {
+  if (!serves_misses_) return;
   const double allowed = kGapSeconds + kTradingShare * (host_stamp()() - began_at_);
   trading_seconds_ = lesser(0.0, trading_seconds_) + allowed;
-  while (trading_seconds_ > 0 && !chosen_.empty()) {
-    const auto likeliest =
-        std::ranges::max_element(chosen_, {}, [&](int expert) { return usage_.outlook(expert); });
-    const int expert = *likeliest;
-    const size_t bytes = cache_.trade(executor_, expert);
-    if (bytes == 0) return;
-    std::erase(chosen_, expert);
+  const int first = sets_[pass_layers_.first] * experts_.experts;
+  const double each = divider_.link_seconds(ExpertShape(experts_, first).slot_bytes());
+  cache_.choose_trades(std::move(missed), size_t(std::ceil(greater(0.0, trading_seconds_) / each)));
+}
+
+void Mixture::trade_experts() {
+  while (const size_t bytes = cache_.trade(executor_)) {
     counts_.link_bytes += int64_t(bytes);
     const std::chrono::duration<double> seconds(divider_.link_seconds(bytes / 2));  // both ways at once
     trading_seconds_ -= seconds.count();
     if (link_pace_ > 0)
       executor_.queue().delay(std::chrono::duration_cast<std::chrono::microseconds>(seconds));
   }
+  list_moved_experts();  // now, while the device is busy anyway
 }
 
 }  // namespace ntx

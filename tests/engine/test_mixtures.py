@@ -1,5 +1,6 @@
 """Mixtures of experts: the same logits from every cache, and a cache that does what it says."""
 
+import itertools
 import json
 import os
 import shutil
@@ -261,6 +262,14 @@ def test_predicted_experts_are_read_ahead_and_change_no_route(qwen):
     (plain, unaided), (logits, aided) = decoding(0), decoding(2)
     np.testing.assert_array_equal(logits, plain)
     assert unaided.predicted_uses == 0 < aided.predicted_uses
+
+
+def test_a_guess_is_read_only_while_the_drive_has_no_other_guess(qwen):
+    with load(qwen, "cpu", experts=caches(0, 12, wave=0, predicted=4), jitter_us=500) as runner:
+        events = runner.trace(lambda: [feed(runner, [token], at) for at, token in enumerate(TOKENS[:40])])
+    guesses = sorted((event.start, event.end) for event in events if event.name == "predicted read")
+    assert len(guesses) > 1
+    assert all(end <= start for (_, end), (start, _) in itertools.pairwise(guesses))
 
 
 def test_saved_usage_decides_what_is_loaded(qwen):

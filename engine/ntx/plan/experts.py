@@ -159,8 +159,9 @@ def place_mixture(
         pool._replace(slots_a=a, slots_b=b + _FEWEST_RAM_SLOTS)
         for pool, a, b in zip(pools, slots_a, more_b, strict=True)
     )
-    # The likelier half of a prediction is nearly always right. The rest wastes more reading than it hides.
-    predicted = (network.active_experts + 1) // 2
+    # The likelier half of a prediction is nearly always right. The rest pays only beside a GPU, which leaves
+    # the CPU free to drive the reads.
+    predicted = network.active_experts if has_tier_a else (network.active_experts + 1) // 2
     experts = ExpertPlan(
         network.experts, network.active_experts, tuple(filled), transit, predicted=predicted, runs=runs
     )
