@@ -336,7 +336,7 @@ void CudaExecutor::move_slots(const KvShape& shape, int layers, std::span<const 
 }
 
 void CudaExecutor::exchange(const Exchange& exchange) {
-  launch_exchange(stream_, card_.multiprocessors, exchange);
+  launch_exchange(stream_, exchange);
 }
 
 void CudaExecutor::draw(std::span<const DrawJob> jobs, int vocab_size) {

@@ -120,7 +120,7 @@ void launch_rowwise(Stream& stream, int rows, std::span<const RowWork> chain, bo
 
 void launch_stage_kv(Stream& stream, const AttentionPlan& plan, const Attention& attention);
 void launch_move_slots(Stream& stream, const KvShape& shape, int layers, std::span<const SlotMove> moves);
-void launch_exchange(Stream& stream, int multiprocessors, const Exchange& exchange);
+void launch_exchange(Stream& stream, const Exchange& exchange);
 
 void launch_embed(Stream& stream, const PassView& pass, WeightType type, int width, float scale, float* out);
 void launch_find_best(Stream& stream, int multiprocessors, const float* logits, int rows, int stride,

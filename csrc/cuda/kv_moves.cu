@@ -63,8 +63,10 @@ void launch_move_slots(Stream& stream, const KvShape& shape, int layers, std::sp
   }
 }
 
-void launch_exchange(Stream& stream, int multiprocessors, const Exchange& exchange) {
-  const size_t blocks = lesser<size_t>(4 * multiprocessors, ceil_div(exchange.bytes, 16 * kThreads));
+void launch_exchange(Stream& stream, const Exchange& exchange) {
+  // With more reads under way, the writes queue behind them, and the two directions take turns.
+  constexpr int kMostBlocks = 40;
+  const size_t blocks = lesser<size_t>(kMostBlocks, ceil_div(exchange.bytes, 16 * kThreads));
   stream.launch(exchange_kernel, {dim3(unsigned(blocks)), kThreads}, exchange);
 }
 

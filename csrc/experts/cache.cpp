@@ -11,6 +11,8 @@ namespace {
 // A promotion costs two copies, which a lasting difference in chance of this much repays within an answer.
 constexpr float kPromotionMargin = 0.02f;
 constexpr float kNeededInThisPass = 1024;  // more than any other expert is worth
+constexpr size_t kShortlisted = 96;
+constexpr int kChoicesFromShortlist = 48;
 
 }  // namespace
 
@@ -123,10 +125,24 @@ void ExpertCache::finish_loading() {
 void ExpertCache::assign(ExpertTier tier, Slot& slot, int expert) {
   if (tier == kOnDevice) on_device_ += (expert != kNobody) - (slot.expert != kNobody);
   note_move(slot.expert), note_move(expert);
-  if (slot.expert != kNobody) entries_[slot.expert].slots[tier] = nullptr;
+  if (slot.expert != kNobody) {
+    Entry& leaving = entries_[slot.expert];
+    leaving.slots[tier] = nullptr;
+    if (expert == kNobody) shortlist(tier, *leaving.pool, slot);
+  }
   slot.expert = expert;
   slot.read = nullptr;
   if (expert != kNobody) entries_[expert].slots[tier] = &slot;
+}
+
+// One that has just lost its worth.
+void ExpertCache::shortlist(ExpertTier tier, Pool& pool, Slot& slot) {
+  std::vector<Slot*>& slots = pool.shortlists[tier].slots;
+  if (pool.shortlists[tier].choices_left > 0 && std::ranges::count(slots, &slot) == 0) slots.push_back(&slot);
+}
+
+void ExpertCache::drop_shortlists() {
+  for (Pool& pool : pools_) std::ranges::fill(pool.shortlists, Shortlist{});
 }
 
 void ExpertCache::note_move(int expert) {
@@ -145,6 +161,7 @@ void ExpertCache::release_all() {
 void ExpertCache::end_pass() {
   release_all();
   prospect_ = {};
+  drop_shortlists();
 }
 
 void ExpertCache::hand_over(ExpertTier from, Slot* closing, Slot* opening) {
@@ -172,7 +189,8 @@ void ExpertCache::lend(Executor& executor, Borrower borrower, int loans) {
     if (borrower == kLongPass && in_ram) {
       if (on_device->expert != mirrored)
         executor.queue().copy(in_ram->data, on_device->data, pool->slot_bytes);
-    } else if (Slot* weakest_slot = weakest(kOnDevice, *pool); weakest_slot != on_device) {
+    } else if (Slot* weakest_slot = weakest(kOnDevice, *pool);
+               worth(kOnDevice, *weakest_slot) < worth(kOnDevice, *on_device)) {
       executor.exchange({weakest_slot->data, on_device->data, pool->slot_bytes});
       std::swap(weakest_slot->expert, on_device->expert);
       for (Slot* slot : {weakest_slot, on_device}) {
@@ -182,12 +200,14 @@ void ExpertCache::lend(Executor& executor, Borrower borrower, int loans) {
     }
     hand_over(kOnDevice, on_device, in_ram);
   }
+  drop_shortlists();
 }
 
 void ExpertCache::hold(std::span<const int> experts, Prospect prospect) {
   release_all();
   const bool same_layer = std::exchange(prospect_, prospect).repeats;
-  layer_ = experts[0] / layout_.experts;
+  const int layer = experts[0] / layout_.experts;
+  if (std::exchange(layer_, layer) >= layer) drop_shortlists();
   held_.assign(experts.begin(), experts.end());
   for (const int expert : held_) entries_[expert].held[tier(expert) == kOnDevice ? kOnDevice : kInRam] = true;
   std::erase_if(reading_, [&](Slot* slot) {
@@ -256,17 +276,38 @@ bool ExpertCache::would_keep(int expert) {
   return slot && worth(kInRam, *slot) < worth_in_ram(expert);
 }
 
-ExpertCache::Slot* ExpertCache::weakest(ExpertTier tier, Pool& pool) {
+std::vector<ExpertCache::Slot*> ExpertCache::ranking(ExpertTier tier, Pool& pool, size_t most) const {
+  std::vector<std::pair<float, Slot*>> ranked;
+  for (Slot& slot : pool.slots[tier]) {
+    if (!slot.closed) ranked.emplace_back(worth(tier, slot), &slot);
+  }
+  const auto end = ranked.begin() + lesser(most, ranked.size());
+  std::ranges::partial_sort(ranked, end);
+  const auto slots = std::ranges::subrange(ranked.begin(), end) | std::views::values;
+  return {slots.begin(), slots.end()};
+}
+
+template <class Slots>
+ExpertCache::Slot* ExpertCache::weakest_of(ExpertTier tier, Slots&& slots) const {
   Slot* found = nullptr;
   float least = INFINITY;
-  for (Slot& slot : pool.slots[tier]) {
-    if (slot.closed) continue;
-    if (slot.expert == kNobody && !slot.read) return &slot;
-    const float own = worth(tier, slot);
-    if (own >= least || slot.read || entries_[slot.expert].held[tier]) continue;
-    found = &slot, least = own;
+  for (Slot* slot : slots) {
+    if (slot->closed || slot->read) continue;
+    if (slot->expert == kNobody) return slot;
+    const float own = worth(tier, *slot);
+    if (own < least && !entries_[slot->expert].held[tier]) found = slot, least = own;
   }
   return found;
+}
+
+ExpertCache::Slot* ExpertCache::weakest(ExpertTier tier, Pool& pool) {
+  // In a long pass, an expert loses all its worth once it has been used.
+  if (!prospect_.sweeps && !prospect_.repeats) {
+    Shortlist& list = pool.shortlists[tier];
+    if (list.choices_left-- == 0) list = {ranking(tier, pool, kShortlisted), kChoicesFromShortlist};
+    if (Slot* slot = weakest_of(tier, list.slots)) return slot;
+  }
+  return weakest_of(tier, pool.slots[tier] | std::views::transform([](Slot& slot) { return &slot; }));
 }
 
 size_t ExpertCache::held_in_ram() const {
@@ -313,30 +354,19 @@ bool ExpertCache::outranks(int expert, const Slot& on_device) const {
   return worth(kOnDevice, on_device) + kPromotionMargin <= usage_.outlook(expert);
 }
 
-std::deque<ExpertCache::Slot*> ExpertCache::weakest_on_device(Pool& pool, size_t most) const {
-  std::vector<std::pair<float, Slot*>> ranked;
-  for (Slot& slot : pool.slots[kOnDevice]) {
-    if (!slot.closed) ranked.emplace_back(worth(kOnDevice, slot), &slot);
-  }
-  const auto end = ranked.begin() + lesser(most, ranked.size());
-  std::ranges::partial_sort(ranked, end);
-  const auto slots = std::ranges::subrange(ranked.begin(), end) | std::views::values;
-  return {slots.begin(), slots.end()};
-}
-
 void ExpertCache::choose_trades(std::vector<int> experts, size_t most) {
   end_pass();
   trades_.clear();
   std::ranges::sort(experts, {}, [&](int expert) { return std::pair(-usage_.outlook(expert), expert); });
   experts.erase(std::ranges::unique(experts).begin(), experts.end());  // layers may share their experts
-  std::vector<std::optional<std::deque<Slot*>>> weakest_by_pool(pools_.size());
+  std::vector<std::optional<std::vector<Slot*>>> weakest_by_pool(pools_.size());
   for (const int expert : std::span(experts).first(lesser(most, experts.size()))) {
     Pool& pool = *entries_[expert].pool;
     auto& slots = weakest_by_pool[&pool - pools_.data()];
-    if (!slots) slots = weakest_on_device(pool, most);
-    if (slots->empty() || !outranks(expert, *slots->front())) return;
-    trades_.emplace_back(expert, slots->front());
-    slots->pop_front();
+    if (!slots) std::ranges::reverse(slots.emplace(ranking(kOnDevice, pool, most)));
+    if (slots->empty() || !outranks(expert, *slots->back())) return;
+    trades_.emplace_back(expert, slots->back());
+    slots->pop_back();
   }
 }
 
@@ -377,6 +407,7 @@ size_t ExpertCache::promote(int expert) {
   link_.copy("promotion", to->data, from->data, bytes);
   assign(kOnDevice, *to, expert);
   to->filled = from->copied = link_.mark();
+  shortlist(kInRam, *entry.pool, *from);
   return refuge ? 2 * bytes : bytes;
 }
 

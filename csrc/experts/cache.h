@@ -73,9 +73,16 @@ class ExpertCache {
     bool closed = false;                        // its memory is a borrower's
     bool adjoins = false;                       // the slot before it, within one pinned range
   };
+  // The weakest of a level's slots, as they were a few choices ago. Going through all of them for each read
+  // would take as long as computing a layer.
+  struct Shortlist {
+    std::vector<Slot*> slots;
+    int choices_left = 0;
+  };
   struct Pool {
     size_t slot_bytes = 0;
     std::vector<Slot> slots[2];  // on the device and in RAM
+    Shortlist shortlists[2];
   };
   struct Entry {
     Pool* pool = nullptr;
@@ -100,11 +107,17 @@ class ExpertCache {
   void assign(ExpertTier tier, Slot& slot, int expert);
   void note_move(int expert);
   bool outranks(int expert, const Slot& on_device) const;
-  std::deque<Slot*> weakest_on_device(Pool& pool, size_t most) const;
   size_t held_in_ram() const;  // bytes
   float worth_in_ram(int expert) const;
   float worth(ExpertTier tier, const Slot& slot) const;
+  // The weakest first, whether they are in use or not.
+  std::vector<Slot*> ranking(ExpertTier tier, Pool& pool, size_t most) const;
+  template <class Slots>
+  Slot* weakest_of(ExpertTier tier, Slots&& slots) const;
+  // Of those that can be taken.
   Slot* weakest(ExpertTier tier, Pool& pool);
+  void shortlist(ExpertTier tier, Pool& pool, Slot& slot);
+  void drop_shortlists();
 
   Source& source_;
   const ExpertLayout& layout_;
