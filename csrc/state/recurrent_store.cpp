@@ -117,10 +117,11 @@ RecurrentStore::RecurrentStore(Device& device, const RecurrentLayout& layout, in
         "each loan holds a recurrent state");
 }
 
-int RecurrentStore::owner(const Pass& pass, int row) const {
-  const RowView& view = pass.rows[row];
-  return owners_[pass.page_numbers[view.table + view.slot / kPageSize]];
+static int page_of(const Pass& pass, const RowView& row) {
+  return pass.page_numbers[row.table + row.slot / kPageSize];
 }
+
+int RecurrentStore::owner(const Pass& pass, int row) const { return owners_[page_of(pass, pass.rows[row])]; }
 
 int RecurrentStore::loans_wanted(const Pass& pass) const {
   int wanted = 0;
@@ -156,7 +157,6 @@ void RecurrentStore::go_on(Pass& slice, std::span<const int> parent_slots) {
 
 void RecurrentStore::add_chains(Pass& pass, std::span<const int> parent_slots) {
   const auto is_trunk = [&](int row) { return parent_slots[row] == kNoGuess; };
-  const auto page = [&](const RowView& row) { return pass.page_numbers[row.table + row.slot / kPageSize]; };
   pass.recurrence.nodes.resize(pass.size());
   for (const RowRange& sequence : pass.sequences) {
     const int state = owner(pass, sequence.first), end = sequence.first + sequence.count;
@@ -165,8 +165,8 @@ void RecurrentStore::add_chains(Pass& pass, std::span<const int> parent_slots) {
     for (; row < end && is_trunk(row); ++row) {
       const RowView& view = pass.rows[row];
       chain.take_in(row, view.slot);
-      if (view.slot % kPageSize == kPageSize - 1 && checkpoints_[page(view)] != kNoState)
-        chain.save(checkpoints_[page(view)]);
+      if (view.slot % kPageSize == kPageSize - 1 && checkpoints_[page_of(pass, view)] != kNoState)
+        chain.save(checkpoints_[page_of(pass, view)]);
     }
     if (row > sequence.first) chain.save(state);
     for (; row < end; ++row) {

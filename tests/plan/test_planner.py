@@ -203,6 +203,14 @@ def test_slow_kernels_lower_the_prediction_but_not_the_roofline():
     assert roofline(plan, slow) == roofline(plan, memory)
 
 
+@pytest.mark.parametrize(("depth", "measured"), [(512, 236), (8000, 218), (30000, 176)])
+def test_latent_attention_is_predicted_as_an_h200_ran_it(depth, measured):
+    network = read_network(imagined_file("glm-4.7-flash", "q4_k_m"))
+    plan = plan_for(dataclasses.replace(network, draft_head=None), host(), ctx=32768)
+    predicted = predict(plan, Rates(4143e9, kernels=3542e9), depth=depth)
+    assert predicted.tok_s == pytest.approx(measured, rel=0.1)
+
+
 def test_a_table_is_not_among_what_more_vram_would_hold():
     network = read_network(imagined_file("qwen4-35b-a3b", "q4_k_m"))
     plan = plan_for(network, host(), vram=12 * GIB, ram=24 * GIB)

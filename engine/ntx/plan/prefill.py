@@ -9,12 +9,12 @@ from ntx.plan.host import Rates
 from ntx.plan.loans import at_depth, during_pass
 from ntx.plan.placement import as_used
 from ntx.plan.plan import Plan
-from ntx.plan.speed import state_reads
+from ntx.plan.speed import is_in_slices, state_reads
 
 # Of attention, beside products with weights. Those a GeForce takes as integers, which is faster than halves.
 _ON_A_CPU, _ON_A_GEFORCE = 0.5, 0.7
 _ON_OTHER_CARDS = {False: 0.95, True: 0.72}  # by whether keys are quantised
-_LARGEST_WHOLE_HEAD, _IN_SLICES = 256, 0.6  # a GPU takes larger ones in slices, at this share of the speed
+_IN_SLICES = 0.6  # of the speed for smaller heads
 _PASS_EFFICIENCY = 0.85  # the rest goes to norms, conversions and the host
 # On a GPU, a long pass pads each expert's rows to a tile, and waits in each layer for the host to group them.
 _PADDING_ROWS = 32
@@ -55,7 +55,7 @@ def _slice_seconds(plan: Plan, rates: Rates, products: float, start: int, end: i
         * (state.readers or state.heads)
         * state.head_size
         * state.seen((start + end) / 2)
-        / (_IN_SLICES if plan.host.gpu and state.head_size > _LARGEST_WHOLE_HEAD else 1)
+        / (_IN_SLICES if is_in_slices(plan, state) else 1)
         for state, layers in network.states.items()
     )
     multiplying = rows * (weights + attended / _attention_efficiency(plan)) / products

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ntx.blocks.operations import Attend, Compute, Experts, Route
+from ntx.blocks.operations import Attend, Compute, Experts, KvShape, Route
 from ntx.plan.host import Contention, Rates
 from ntx.plan.loans import at_depth
 from ntx.plan.placement import multiplied_matrices, total_bytes
@@ -21,6 +21,8 @@ _KERNEL_SECONDS = 3.4e-6
 _KERNELS = {Attend: 2.4, Route: 1.4, Experts: 4}  # of the operations that count for more than one
 _CPU_EFFICIENCY = 0.9  # the rest goes to threads waiting for one another
 _ATTENTION_EFFICIENCY = {"cuda": 0.88, "cpu": 0.75}
+_LARGEST_WHOLE_HEAD = 256  # a GPU takes larger ones in slices
+_IN_SLICES_EFFICIENCY, _IN_SLICES_KERNELS = 0.32, 5  # the second counts beyond those of other attention
 _HAND_OVER_SECONDS = 20e-6  # for each layer whose attention the CPU shares
 _SHARED_LAYER_SECONDS = 60e-6  # and for each whose weights it shares
 _KV_VALUE_BYTES = {False: 2, True: 34 / 32}  # by whether they are quantised
@@ -49,17 +51,24 @@ class StateReads(NamedTuple):
 
     resident: float  # beside the compute unit
     spilled: float
+    in_slices: float = 0  # of the resident ones
 
 
 def state_reads(plan: Plan, depth: int) -> StateReads:
     """`plan` is as it stands at that depth."""
-    total = spilled = 0.0
+    total = spilled = in_slices = 0.0
     for state, layers in plan.network.states.items():
         token = layers * state.token_values * _KV_VALUE_BYTES[plan.limits.kv_quantized]
         reach, read = min(depth, state.window or depth), state.seen(depth) * token
         total += read
-        spilled += max(0, reach - plan.resident_tokens) * read / max(reach, 1)
-    return StateReads(total - spilled + 2 * plan.network.recurrent_bytes, spilled)
+        in_ram = max(0, reach - plan.resident_tokens) * read / max(reach, 1)
+        spilled += in_ram
+        in_slices += (read - in_ram) * is_in_slices(plan, state)
+    return StateReads(total - spilled + 2 * plan.network.recurrent_bytes, spilled, in_slices)
+
+
+def is_in_slices(plan: Plan, state: KvShape) -> bool:
+    return bool(plan.host.gpu) and state.head_size > _LARGEST_WHOLE_HEAD
 
 
 def predict(
@@ -71,7 +80,8 @@ def predict(
     """
     plan = at_depth(plan, depth)
     reads = state_reads(plan, depth)
-    attention = reads.resident / rates.compute / _ATTENTION_EFFICIENCY[plan.device]
+    whole = (reads.resident - reads.in_slices) / _ATTENTION_EFFICIENCY[plan.device]
+    attention = (whole + reads.in_slices / _IN_SLICES_EFFICIENCY) / rates.compute
     seconds = _weight_seconds(plan, rates, single, cpu_share, attention)
     if not reads.spilled or not rates.link:
         return Estimate(seconds)
@@ -127,7 +137,10 @@ def _kernels(plan: Plan) -> float:
         isinstance(first, Compute) and isinstance(second, Compute) and first.parts == second.parts
         for first, second in itertools.pairwise(operations)
     )
-    return sum(_KERNELS.get(type(each), 1) for each in operations) - chained
+    in_slices = sum(
+        is_in_slices(plan, plan.network.program.groups[at.group]) for at in plan.network.own(Attend)
+    )
+    return sum(_KERNELS.get(type(each), 1) for each in operations) - chained + in_slices * _IN_SLICES_KERNELS
 
 
 def roofline(
