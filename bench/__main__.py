@@ -8,7 +8,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from bench import agent, report
+from bench import agent, freetoken, report
 from bench.cases import CASES, Case, model_file
 from bench.journal import LOADS, Journal, tell
 from bench.llama_cpp import measure_llama_cpp, needs_search
@@ -122,8 +122,11 @@ def _run_case(case: Case, model: Path, journal: Journal, options: argparse.Names
     steps = {} if options.only == "llama.cpp" else _ntx_steps(case, model)
     # A ratio is of one run, unless --only asks for it to be put together.
     journal.forget(case.name, ["model", *steps, *([] if options.only == "ntx" else ["llama_cpp", LOADS])])
+    journal.forget(case.name, [] if options.only else ["freetoken"])
     if options.llama_cpp and case.compared and options.only != "ntx":
         steps["llama_cpp"] = lambda: _measure_rival(options.llama_cpp, case, model, journal)
+    if options.freetoken and freetoken.takes(case) and not options.only:
+        steps["freetoken"] = lambda: freetoken.measure(options.freetoken, case, model)
     for name, measure in steps.items():
         journal.step(case.name, name, measure)
 
@@ -164,6 +167,7 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
         metavar="DIR",
         help="gets speed.png and results.json, whose other cases stay",
     )
+    parser.add_argument("--freetoken", type=Path, metavar="FT", help="FreeToken's program, as a second peer")
     parser.add_argument(
         "--only", choices=("ntx", "llama.cpp"), help="run one side, and keep the other's results"
     )

@@ -1,12 +1,8 @@
 """A coding agent's session, through either program's server. `python -m bench` runs it."""
 
 import argparse
-import contextlib
-import http.client
 import json
 import random
-import socket
-import subprocess
 import sys
 import time
 from collections.abc import Iterator, Sequence
@@ -15,12 +11,10 @@ from typing import Any, NamedTuple
 
 from bench.cases import DEEP_CONTEXT, Case
 from bench.process import run_watched
+from bench.server import completion, require_whole_answer, serving
 from ntx.families.description import read_network
 from ntx.gguf.file import GgufFile
 from ntx.library.options import DEFAULT_TEMPERATURE
-
-_HOST = "127.0.0.1"
-_POLL_SECONDS = 0.1
 
 
 class Session(NamedTuple):
@@ -53,46 +47,13 @@ def measure(case: Case, model: Path, server: Sequence[object]) -> dict[str, Any]
     return {**json.loads(outcome.stdout), "peak_vram": outcome.peak_vram}
 
 
-def _call(port: int, path: str, body: object = None) -> tuple[int, bytes]:
-    with contextlib.closing(http.client.HTTPConnection(_HOST, port)) as connection:
-        encoded = json.dumps(body).encode() if body else None
-        connection.request("POST" if body else "GET", path, encoded, {"Content-Type": "application/json"})
-        response = connection.getresponse()
-        return response.status, response.read()
-
-
-@contextlib.contextmanager
-def _serving(command: Sequence[str]) -> Iterator[int]:
-    with socket.create_server((_HOST, 0)) as spare:
-        port = spare.getsockname()[1]
-    with subprocess.Popen([*command, "--host", _HOST, "--port", str(port)], stdout=sys.stderr) as server:
-        try:
-            while not _is_ready(port):
-                if server.poll() is not None:
-                    sys.exit("bench: the server did not start")
-                time.sleep(_POLL_SECONDS)
-            yield port
-        finally:
-            server.terminate()
-
-
-def _is_ready(port: int) -> bool:
-    try:
-        return _call(port, "/health")[0] == http.client.OK
-    except OSError:
-        return False
-
-
 def _turn(port: int, prompt: list[int], tokens: int) -> dict[str, Any]:
     body = {"prompt": prompt, "max_tokens": tokens, "temperature": DEFAULT_TEMPERATURE, "ignore_eos": True}
     started = time.perf_counter()
-    status, reply = _call(port, "/v1/completions", body)
+    with completion(port, body) as response:
+        usage = json.load(response)["usage"]
     seconds = time.perf_counter() - started
-    if status != http.client.OK:
-        sys.exit(f"bench: the server answered {status}: {reply[:500]!r}")
-    usage = json.loads(reply)["usage"]
-    if usage["completion_tokens"] < tokens:
-        sys.exit(f"bench: the server gave {usage['completion_tokens']} tokens of {tokens}")
+    require_whole_answer(usage, tokens)
     return {
         "seconds": seconds,
         "prompt_tokens": usage["prompt_tokens"],
@@ -110,7 +71,7 @@ def main() -> None:
         Session.within(arguments.context),
         read_network(GgufFile.open(arguments.model)).vocab_size,
     )
-    with _serving(arguments.server) as port:
+    with serving(arguments.server) as port:
         _turn(port, [0], 4)  # warms up
         turns = [_turn(port, prompt, session.answer) for prompt in session.prompts(vocab_size)]
     print(json.dumps({"seconds": sum(turn["seconds"] for turn in turns), "turns": turns}))

@@ -96,6 +96,9 @@ def _rival_lines(results: Results) -> Iterator[str]:
             yield f"{name}: llama.cpp's best for {phase} is `{flags}`, in {held:.2f} GiB{excess}."
         if hit_rate := rival.get("hit_rate"):
             yield f"{name}: llama.cpp's cache had {hit_rate:.0%} of the experts."
+        if "ntx" in result and (second := result.get("freetoken")):
+            decode, prefill = (_beside(result["ntx"][f"{at}_tok_s"], second[f"{at}_tok_s"]) for at in _PHASES)
+            yield f"{name}: FreeToken decodes {decode}, and prefills {prefill}."
 
 
 def expert_lines(results: Results) -> Iterator[str]:

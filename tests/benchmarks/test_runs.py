@@ -2,20 +2,23 @@
 
 import itertools
 import json
+import shlex
+import sys
 from dataclasses import replace
 
 import psutil
 import pytest
 
 from bench import __main__ as program
+from bench import freetoken
 from bench.agent import Session
 from bench.cases import CASES
-from bench.process import run_watched, time_limit
+from bench.process import Outcome, run_watched, time_limit
 from bench.shapes import cut_blueprint
 from ntx.convert.synth import blueprint_of, imagined_network, write_random
 from ntx.errors import NtxError
 from ntx.families.qwen3moe import FAMILY
-from ntx.sizes import GIB
+from ntx.sizes import GIB, MIB
 from tests.support.llama_cpp import library_1_0
 
 
@@ -72,6 +75,40 @@ def assert_each_turn_reuses_the_last(turns):
 
 def test_an_agents_turns_go_through_the_server(run):
     assert_each_turn_reuses_the_last(run("--cases", "agent")["agent"]["agent"]["turns"])
+
+
+def test_the_second_peer_is_timed_through_its_server(run, tmp_path, monkeypatch, capsys):
+    """ntx's own server stands in for it, since it runs only on a GPU."""
+    stand_in = tmp_path / "ft"
+    stand_in.write_text(
+        "#!/bin/sh\nmodel=$3 name=$5\nshift $(($# - 4))\n"
+        f'exec {shlex.quote(sys.executable)} -m ntx serve "$model" --model-name "$name" '
+        '--device cpu --ctx 1024 "$@"\n'
+    )
+    stand_in.chmod(0o755)
+    monkeypatch.setattr(freetoken, "takes", lambda case: True)
+    found = run("--cases", "qwen3-moe", "--freetoken", stand_in)["qwen3-moe"]["freetoken"]
+    assert found["decode_tok_s"] > 0 and found["prefill_tok_s"] > 0
+    assert "qwen3-moe: FreeToken decodes" in capsys.readouterr().out
+
+
+def test_the_second_peer_gets_both_its_strategies_with_a_full_budget(tmp_path, monkeypatch):
+    def run_watched(command, model, ram):
+        flags = dict(itertools.pairwise(map(str, command)))
+        cache = int(flags.get("--moe-cache-mem", "0MiB").removesuffix("MiB"))
+        is_hybrid = flags.get("--moe-strategy") == "hybrid"
+        speeds = {"decode_tok_s": cache + is_hybrid, "prefill_tok_s": cache - is_hybrid}
+        return Outcome(json.dumps(speeds), (cache + 5000) * MIB)
+
+    monkeypatch.setattr(freetoken, "run_watched", run_watched)
+    named = {case.name: case for case in CASES}
+    found = freetoken.measure(tmp_path, named["qwen3-moe"], tmp_path)
+    assert (found["decode_tok_s"], found["prefill_tok_s"]) == (3161, 3160)
+    assert [freetoken.takes(named[at]) for at in ("qwen3-moe", "qwen3-moe-disk", "ram")] == [
+        True,
+        False,
+        False,
+    ]
 
 
 def test_the_full_session_fits_a_deep_context():
