@@ -21,6 +21,7 @@ from ntx.plan.loans import at_depth, borrowed_by, during_pass, loans_of, when_fu
 from ntx.plan.options import RuntimeOptions
 from ntx.plan.plan import Footprint
 from ntx.plan.planner import Workload, plan_network
+from ntx.plan.report import detail_lines
 from ntx.plan.sharing import SHARED_ROW_COUNTS, balanced_sharing
 from ntx.plan.speed import advice, predict, roofline
 from ntx.sizes import GIB, KIB, MIB, format_size
@@ -231,6 +232,7 @@ def test_experts_lend_to_the_states_of_further_answers(sequences, ram, in_vram):
     assert plan.limits.device_states + len(plan.state_loans) == in_vram
     assert all(loan.nbytes >= network.recurrent_bytes for loan in plan.state_loans)
     assert plan.ram_bytes <= ram * GIB
+    assert (f"recurrent state in VRAM: {in_vram}." in "".join(detail_lines(plan))) == (in_vram > 2)
     loans = (*plan.state_loans, *plan.chunk_loans, *loans_of(plan))
     for number, pool in enumerate(plan.experts.pools):
         assert sum(loan.slots for loan in loans if loan.pool == number) <= pool.slots_a

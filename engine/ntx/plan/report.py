@@ -74,6 +74,12 @@ def detail_lines(plan: Plan) -> Iterator[str]:
     loan = f", for which the weights lend {format_size(borrowed)} of VRAM" if borrowed else ""
     slices = f" in slices of {plan.limits.slice_rows}" if plan.limits.slice_rows else ""
     yield f"Prefill chunk: {plan.limits.max_rows} tokens{slices}{loan}"
+    if plan.state_loans:
+        own, each = plan.limits.device_states, format_size(max(lent.nbytes for lent in plan.state_loans))
+        yield (
+            f"Answers at once with their recurrent state in VRAM: {own + len(plan.state_loans)}. "
+            f"Beyond {own}, experts lend {each} for each."
+        )
 
 
 def hits_line(hit_rates: Mapping[str, float], token_bytes: Mapping[str, int]) -> str:
