@@ -133,6 +133,9 @@ def main() -> None:
     parser.add_argument(
         "--predicted", type=int, nargs="+", default=[0], metavar="N", help="experts read ahead"
     )
+    parser.add_argument(
+        "--layers", type=int, nargs="+", default=[1], choices=(1, 2, 3), help="whose experts are read ahead"
+    )
     arguments = parser.parse_args()
 
     opened = OpenedModel.open(arguments.model, RuntimeOptions(device="cpu", ctx=CONTEXT))
@@ -149,8 +152,11 @@ def main() -> None:
     )
     untrained = replace(setup.plan.experts, usage=None)
     usage = record(with_cache(setup, untrained, 1), training, arguments.tokens)[2]
-    for share, predicted in itertools.product(arguments.shares, arguments.predicted):
-        limited = with_cache(setup, replace(untrained, usage=usage, predicted=predicted), share)
+    for share, predicted, layers in itertools.product(
+        arguments.shares, arguments.predicted, arguments.layers
+    ):
+        experts = replace(untrained, usage=usage, predicted=predicted, predicted_layers=layers)
+        limited = with_cache(setup, experts, share)
         steps, counts, _, seconds = record(limited, trial, arguments.tokens)
         chosen = np.bincount(
             [expert for needed, counted in steps if counted for expert in needed], minlength=len(usage.shares)
@@ -158,6 +164,7 @@ def main() -> None:
         figures = {
             "share": share,
             "predicted": predicted,
+            "layers": layers,
             "ntx": counts.hit_rates["B"],
             **compare(limited, steps, usage),
         }

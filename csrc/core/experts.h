@@ -21,7 +21,7 @@ struct Router {
   float* logits = nullptr;  // [row][expert]
   float norm_epsilon = 0;
 };
-constexpr int kMaxRouters = 2;  // a layer's own, and the next one's as a prediction
+constexpr int kMaxRouters = 4;  // a layer's own, and later ones' as predictions
 
 struct alignas(8) Choice {
   int place;

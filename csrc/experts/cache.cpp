@@ -213,10 +213,12 @@ void ExpertCache::hold(std::span<const int> experts, Prospect prospect) {
   std::erase_if(reading_, [&](Slot* slot) {
     if (!slot->read) return true;
     const bool done = slot->read->done;
+    // It may well be the least likely in RAM, and its read keeps it from eviction until its layer has chosen.
+    const bool is_guess_ahead = !prospect.sweeps && slot->expert / layout_.experts > layer;
     if (done ? slot->read->error != nullptr : !same_layer && reader_->cancel(slot->read)) {
       bytes_read_ -= slot->read->shape.bytes();
       assign(kInRam, *slot, kNobody);
-    } else if (done && !entries_[slot->expert].held[kInRam]) {
+    } else if (done && !entries_[slot->expert].held[kInRam] && !is_guess_ahead) {
       slot->read = nullptr;
     }
     return !slot->read;
@@ -387,9 +389,10 @@ size_t ExpertCache::trade(Executor& executor) {
 }
 
 size_t ExpertCache::promote(int expert) {
+  if (tier(expert) != kInRam) return 0;
   Entry& entry = entries_[expert];
   Slot *from = entry.slots[kInRam], *to = weakest(kOnDevice, *entry.pool), *refuge = nullptr;
-  if (tier(expert) != kInRam || !to || !outranks(expert, *to)) return 0;
+  if (!to || !outranks(expert, *to)) return 0;
 
   const size_t bytes = entry.pool->slot_bytes;
   entry.held[kInRam] = entry.held[kOnDevice] = true;

@@ -27,7 +27,8 @@ struct ExpertOptions {
   size_t transit_bytes = 0;
   size_t landing_bytes = 0;        // on the device too, for experts that the drive writes there
   std::vector<SharedRates> rates;  // by rising rows; with none, the CPU does not help a device
-  int predicted = 0;               // how many of the next layer's experts are read ahead
+  int predicted = 0;               // how many of a later layer's experts are read ahead
+  int predicted_layers = 1;        // and of how many layers
   std::vector<float> usage;        // the part of earlier rows that chose each expert, if any are known
   int64_t usage_rows = 0;
 };

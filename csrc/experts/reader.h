@@ -15,8 +15,7 @@ namespace ntx {
 enum class Urgency {
   kNeeded,    // at once
   kForeseen,  // when no needed one waits
-  kGuessed,   // only on an idle drive, so that it runs while the layer is computed and holds up little if
-              // wrong
+  kGuessed,   // only on an idle drive, so that a wrong one holds up little
 };
 
 // Reads experts into slots.

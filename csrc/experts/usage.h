@@ -12,12 +12,19 @@ namespace ntx {
 // How well one figure has foretold another lately, from 0 to 1: the slope of a fading regression.
 class Trust {
  public:
+  struct Evidence {
+    float products = 0, squares = 0;
+
+    void add(float forecast, float outcome) {
+      products += forecast * outcome, squares += forecast * forecast;
+    }
+  };
+
   explicit Trust(float at_first) : value_(at_first) {}
 
   float value() const { return value_; }
-  // Sums of forecast * outcome and of forecast squared.
-  void observe(float products, float squares, float memory) {
-    products_ = memory * products_ + products, squares_ = memory * squares_ + squares;
+  void observe(const Evidence& evidence, float memory) {
+    products_ = memory * products_ + evidence.products, squares_ = memory * squares_ + evidence.squares;
     if (squares_ > kLeastEvidence) value_ = std::clamp(products_ / squares_, 0.0f, 1.0f);
   }
 
@@ -54,8 +61,8 @@ class ExpertUsage {
 
   // For the next row.
   float chance(int expert) const {
-    return lesser(1.0f,
-                  runs(expert) * (kRecentWeight * recent_[expert] + (1 - kRecentWeight) * lasting_[expert]));
+    const float fad = recency_trust_.value() * (recent_[expert] - lasting_[expert]);
+    return lesser(1.0f, runs(expert) * (lasting_[expert] + fad));
   }
   // For as many rows as it takes to repay a move. Where the past foretells nothing, all experts have the
   // same.
@@ -67,7 +74,7 @@ class ExpertUsage {
   int64_t rows() const { return rows_[0]; }
 
  private:
-  static constexpr float kRecentRows = 8, kRecentWeight = 0.6f;
+  static constexpr float kRecentRows = 8;
   static constexpr float kTopicalRows = 32, kTopicalWeight = 0.5f, kTrustPasses = 100;
   static constexpr float kFloor = 1e-9f;  // keeps an unused expert out of the slow, subnormal floats
   static constexpr int64_t kPriorRows = 16, kLastingRows = 4096, kMostJudgedRows = 64;
@@ -84,17 +91,19 @@ class ExpertUsage {
   }
 
   void judge_forecasts(int layer, std::span<const int> counts, int rows) {
-    float skew_products = 0, skew_squares = 0, topic_products = 0, topic_squares = 0;
+    Trust::Evidence skew, topic, recency;
     const float each = 1 / float(rows);
     for (int index = 0; index < experts_; ++index) {
-      const float lasting = lasting_[layer * experts_ + index], share = float(counts[index]) * each;
-      const float skew = lasting - mean_, topic = topical_[layer * experts_ + index] - lasting;
-      skew_products += skew * (share - mean_), skew_squares += skew * skew;
-      topic_products += topic * (share - lasting), topic_squares += topic * topic;
+      const int expert = layer * experts_ + index;
+      const float lasting = lasting_[expert], share = float(counts[index]) * each;
+      skew.add(lasting - mean_, share - mean_);
+      topic.add(topical_[expert] - lasting, share - lasting);
+      recency.add(recent_[expert] - lasting, share - lasting);
     }
     const float memory = 1 - 1 / (kTrustPasses * float(rows_.size()));
-    skew_trust_.observe(skew_products, skew_squares, memory);
-    topic_trust_.observe(topic_products, topic_squares, memory);
+    skew_trust_.observe(skew, memory);
+    topic_trust_.observe(topic, memory);
+    recency_trust_.observe(recency, memory);
   }
 
   int experts_;
@@ -102,7 +111,7 @@ class ExpertUsage {
   std::vector<int> runs_;
   std::vector<int64_t> rows_;  // seen by each layer
   std::vector<float> lasting_, topical_, recent_;
-  Trust skew_trust_{1}, topic_trust_{0};
+  Trust skew_trust_{1}, topic_trust_{0}, recency_trust_{0.6f};
 };
 
 }  // namespace ntx

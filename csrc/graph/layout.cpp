@@ -367,6 +367,8 @@ class Checker {
             "usage covers every expert");
     require(options.predicted >= 0 && options.predicted <= experts,
             "no more experts are predicted than there are");
+    require(options.predicted_layers > 0 && options.predicted_layers < kMaxRouters,
+            "the predicting routers fit one launch");
     require(options.rates.empty() || layout_.limits.helper_threads > 0, "the CPU needs threads to help");
     std::vector<int> pooled(layers), lent(options.pools.size());
     for (const Loan& loan : layout_.loans | std::views::join) {

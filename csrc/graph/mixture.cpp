@@ -10,10 +10,6 @@ namespace ntx {
 namespace {
 
 constexpr size_t kReadsAhead = 16;  // each takes a slot from the cache
-constexpr int kMostPredictedRows = 1;
-
-// From one router's logits to the next one's, so that each can be a Transfer.
-size_t router_stride(int rows, int experts) { return round_up(size_t(rows) * experts, 4); }
 
 size_t table_bytes(int places) { return places * (sizeof(Choice) + sizeof(int)); }
 
@@ -22,7 +18,9 @@ size_t table_bytes(int places) { return places * (sizeof(Choice) + sizeof(int));
 Mixture::Offsets::Offsets(const Network& network, const Limits& limits) {
   const auto take = [&](size_t floats) { return std::exchange(end, end + round_up(floats, 64)); };
   const RoutedLayer& first = network.routed[0];
-  logits = take(kMaxRouters * router_stride(limits.rows_at_once(), first.experts));
+  // Only a pass of one row predicts more than the next layer.
+  logits = take(greater(2 * router_stride(limits.rows_at_once(), first.experts),
+                        kMaxRouters * router_stride(1, first.experts)));
   const size_t picked_rows = greater(size_t(limits.rows_at_once()), network.routed.size() * kMostPickedRows);
   picks = take(picked_rows * first.active * sizeof(Pick) / sizeof(float));
   table = take(table_bytes(limits.rows_at_once() * first.active) / sizeof(float));
@@ -124,14 +122,12 @@ RowWork Mixture::scoring(const RoutedLayer& layer, float* logits) const {
 void Mixture::route(int layer) {
   layer_ = layer, started_ = 0;
   if (early_.empty()) waves_ = 0;
-  predicts_ = serves_misses_ ? misses_->predicts(layer)
-                             : layout_.experts.predicted > 0 && reads_drive() &&
-                                   pass_rows_ <= kMostPredictedRows && layer + 1 < own_layers_;
+  predictions_ = layers_to_predict();
   const size_t count = router_stride(rows_, experts_.experts);
   const int width = layout_.network.width(routed().input);
   float *logits = device_memory_->as<float>() + at_.logits, *values = activations_.buffer(routed().input);
   std::vector<Router> routers;
-  for (int ahead = 0; ahead <= int(predicts_); ++ahead) {
+  for (int ahead = 0; ahead <= predictions_; ++ahead) {
     const RoutedLayer& own = routed(ahead);
     routers.push_back({weights_.vector(own.router_norm.vector), weights_.vector(own.router),
                        weights_.vector(own.router_bias), logits + ahead * count, own.router_norm.epsilon});
@@ -140,12 +136,12 @@ void Mixture::route(int layer) {
       {picks(host_), picks(*device_memory_), routing_ ? sizeof(Pick) * rows_ * experts_.active : 0},
       serves_misses_ ? misses_->prediction(layer, logits + count)
                      : Transfer{host_.as<float>() + at_.logits, logits,
-                                routing_ && !predicts_ ? 0 : routers.size() * count * sizeof(float)},
+                                routing_ && predictions_ == 0 ? 0 : routers.size() * count * sizeof(float)},
       {host_.as<float>() + at_.values, values, shares() ? sizeof(float) * rows_ * width : 0}};
   trace_.time("compute", "router", 0, &executor_.queue(), [&] {
     const int seen = routed().router_input;
     executor_.route(activations_.buffer(seen), layout_.network.width(seen), experts_.experts, routers);
-    for (int ahead = 0; ahead <= int(predicts_); ++ahead) {
+    for (int ahead = 0; ahead <= predictions_; ++ahead) {
       if (routed(ahead).routing.softplus)
         executor_.compute_rows({{scoring(routed(ahead), routers[ahead].logits)}});
     }
@@ -223,21 +219,8 @@ void Mixture::start_reads() {
         (++under_way > kReadsAhead || !cache_.start_read(expert, Urgency::kNeeded)))
       return;
   }
-  if (std::exchange(predicts_, false)) read_predicted();
+  if (predictions_ > 0) read_predicted(std::exchange(predictions_, 0));
   if (under_way > 0) read_next_layer();
-}
-
-void Mixture::read_predicted() {
-  const float* logits = host_.as<float>() + at_.logits + router_stride(rows_, experts_.experts);
-  std::vector<int> likeliest(layout_.experts.predicted);
-  for (int row = 0; row < rows_; ++row) {
-    routes_.select(routed(1).routing, layout_.host_vector(routed(1).selection_bias),
-                   logits + size_t(row) * experts_.experts, likeliest);
-    for (const int index : likeliest) {
-      const int expert = first_expert(1) + index;
-      if (cache_.tier(expert) == kOnDrive) cache_.start_read(expert, Urgency::kGuessed);
-    }
-  }
 }
 
 // Takes the first of `uses`, and as many more as have arrived and fit. Their parts from `first_part` on are

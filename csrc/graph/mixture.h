@@ -84,6 +84,8 @@ class Mixture {
     Link::Ticket copied = 0;
   };
 
+  // From one router's logits to the next one's, so that each can be a Transfer.
+  static size_t router_stride(int rows, int experts) { return round_up(size_t(rows) * experts, 4); }
   const RoutedLayer& routed(int ahead = 0) const { return layout_.network.routed[layer_ + ahead]; }
   int routed_count() const { return int(sets_.size()); }
   int first_expert(int ahead = 0) const { return sets_[layer_ + ahead] * experts_.experts; }
@@ -110,6 +112,8 @@ class Mixture {
   bool sweeps() const;
   // Those in a tier, the likeliest first, and how many of them the pass is all but sure to need.
   std::pair<std::vector<int>, size_t> of_layer(int ahead, ExpertTier tier) const;
+  int layers_to_predict() const;
+  void read_predicted(int layers);
   void read_next_layer();
   void send_early();
   void deal_early(std::vector<int>& in_ram);
@@ -126,7 +130,6 @@ class Mixture {
   // Returns the downs of the split experts, which are on their way.
   Wave run_waves(const Wave& hits, Flag cpu_done);
   void finish_cpu();
-  void read_predicted();
   void promote();
   int places_in_half(size_t bytes) const { return int(layout_.experts.transit_bytes / 2 / bytes); }
 
@@ -166,7 +169,7 @@ class Mixture {
 
   // Of the layer under way.
   int layer_ = 0, first_row_ = 0, rows_ = 0, waves_ = 0;
-  bool predicts_ = false;
+  int predictions_ = 0;  // later layers whose routers have seen its input
   std::vector<int> chosen_;
   Flag cpu_done_;
   Wave downs_;

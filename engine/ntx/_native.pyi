@@ -86,6 +86,7 @@ class ExpertOptions:
     landing_bytes: int
     rates: Sequence[SharedRates]
     predicted: int
+    predicted_layers: int
     usage: Sequence[float]
     usage_rows: int
 

@@ -1,6 +1,5 @@
 """Mixtures of experts: the same logits from every cache, and a cache that does what it says."""
 
-import itertools
 import json
 import os
 import shutil
@@ -61,9 +60,9 @@ RESIDENT = caches(36, 0)
 CACHES = {
     "ram": caches(0, 36, wave=3),
     "vram over ram": caches(9, 30),
-    "all three": caches(6, 8, wave=2, predicted=2),
+    "all three": caches(6, 8, wave=2, predicted=2, predicted_layers=2),
     "one layer's active experts": caches(0, 4, predicted=4),
-    "one slot each": caches(1, 1, predicted=3),
+    "one slot each": caches(1, 1, predicted=3, predicted_layers=3),
 }
 
 
@@ -254,22 +253,21 @@ def test_experts_are_promoted_only_where_that_pays(tmp_path, skew):
     assert counts.hit_rates["A"] > 0.5 or not skew
 
 
-def test_predicted_experts_are_read_ahead_and_change_no_route(qwen):
-    def decoding(predicted):
-        with load(qwen, "cpu", experts=caches(0, 12, wave=0, predicted=predicted)) as runner:
-            return prefill_then_decode(runner, TOKENS[:40], 40), runner.expert_counts
-
-    (plain, unaided), (logits, aided) = decoding(0), decoding(2)
-    np.testing.assert_array_equal(logits, plain)
-    assert unaided.predicted_uses == 0 < aided.predicted_uses
-
-
-def test_a_guess_is_read_only_while_the_drive_has_no_other_guess(qwen):
-    with load(qwen, "cpu", experts=caches(0, 12, wave=0, predicted=4), jitter_us=500) as runner:
-        events = runner.trace(lambda: [feed(runner, [token], at) for at, token in enumerate(TOKENS[:40])])
-    guesses = sorted((event.start, event.end) for event in events if event.name == "predicted read")
-    assert len(guesses) > 1
-    assert all(end <= start for (_, end), (start, _) in itertools.pairwise(guesses))
+def test_a_large_cache_keeps_nearly_what_hindsight_would(tmp_path):
+    """It has too many slots to go through for each read."""
+    layers, experts, slots, path = 8, 128, 400, tmp_path / "model.gguf"
+    preset = Preset(Dimensions(layers, 256, 32, 4, 2, 64, 4096, experts, 4))
+    write_random(blueprint_of("tiny", known_families()["qwen3moe"], preset), path, "Q8_0", 0.9)
+    chosen = np.zeros((layers, experts))
+    with load(path, "cpu", experts=caches(0, slots, wave=0, predicted=0)) as runner:
+        for token in range(600):
+            feed(runner, [token])
+        warm = runner.expert_counts
+        for token in range(600, 1200):
+            feed(runner, [token])
+            np.add.at(chosen, (np.arange(layers)[:, None], runner.routes()[:, 0]), 1)
+        hits = runner.expert_counts.since(warm).hit_rates["B"]
+    assert hits > 0.95 * np.sort(chosen, axis=None)[-slots:].sum() / chosen.sum()
 
 
 def test_saved_usage_decides_what_is_loaded(qwen):

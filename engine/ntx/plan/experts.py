@@ -24,6 +24,7 @@ from ntx.sizes import MIB, round_up
 _FEWEST_RAM_SLOTS = 2  # of a pool: one to use while the other is read
 _LARGEST_WAVE = 128 * MIB  # of small experts that are copied together
 _TRANSIT_SHARE = 32  # of the experts' VRAM. A prompt's next layer is copied there while attention runs
+_PREDICTED_LAYERS = 3  # the next one or two often need nothing from the drive, which would then stand idle
 _LANDING_BYTES, _LANDING_ALIGNMENT = 48 * MIB, 2 * MIB
 
 
@@ -49,9 +50,10 @@ class ExpertPlan:
     pools: tuple[ExpertPool, ...]
     transit_bytes: int = 0  # in VRAM, for experts that are copied there but not kept
     usage: ExpertUsage | None = None
-    predicted: int = 0  # how many of the next layer's experts are read ahead
+    predicted: int = 0  # how many of a later layer's experts are read ahead
     landing_bytes: int = 0  # in VRAM, for experts that the drive writes there
     runs: tuple[int, ...] = ()  # of each layer in a pass, if not one
+    predicted_layers: int = 1
 
     def held(self, tier: int) -> int:
         slots = sum((pool.slots_a, pool.slots_b)[tier] * pool.slot_bytes for pool in self.pools)
@@ -159,12 +161,13 @@ def place_mixture(
         pool._replace(slots_a=a, slots_b=b + _FEWEST_RAM_SLOTS)
         for pool, a, b in zip(pools, slots_a, more_b, strict=True)
     )
+    experts = ExpertPlan(network.experts, network.active_experts, tuple(filled), transit, runs=runs)
     # The likelier half of a prediction is nearly always right. The rest pays only beside a GPU, which leaves
-    # the CPU free to drive the reads.
-    predicted = network.active_experts if has_tier_a else (network.active_experts + 1) // 2
-    experts = ExpertPlan(
-        network.experts, network.active_experts, tuple(filled), transit, predicted=predicted, runs=runs
-    )
+    # the CPU free to drive the reads, and takes no longer for several routers than for one.
+    if has_tier_a:
+        experts = replace(experts, predicted=network.active_experts, predicted_layers=_PREDICTED_LAYERS)
+    else:
+        experts = replace(experts, predicted=(network.active_experts + 1) // 2)
     if network.embedding not in shared and in_ram.get(network.embedding, 0) > room_b - experts.held(1):
         rows_a = placement[network.embedding].a
         placement[network.embedding] = Split(rows_a, 0, network.embedding.rows - rows_a)

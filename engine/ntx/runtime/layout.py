@@ -109,7 +109,7 @@ def _set_experts(options: _native.ExpertOptions, plan: ExpertPlan, sharing: Shar
     options.pools = [_native.ExpertPool(pool.layers, pool.slots_a, pool.slots_b) for pool in plan.pools]
     options.transit_bytes = plan.transit_bytes
     options.landing_bytes = plan.landing_bytes
-    options.predicted = plan.predicted
+    options.predicted, options.predicted_layers = plan.predicted, plan.predicted_layers
     options.rates = [_native.SharedRates(rows, at.cpu, at.link) for rows, at in sorted(sharing.rates.items())]
     if plan.usage:
         options.usage_rows, options.usage = plan.usage
