@@ -335,9 +335,7 @@ void CudaExecutor::move_slots(const KvShape& shape, int layers, std::span<const 
   launch_move_slots(stream_, shape, layers, moves);
 }
 
-void CudaExecutor::exchange(const Exchange& exchange) {
-  launch_exchange(stream_, exchange);
-}
+void CudaExecutor::exchange(const Exchange& exchange) { launch_exchange(stream_, exchange); }
 
 void CudaExecutor::draw(std::span<const DrawJob> jobs, int vocab_size) {
   launch_draws(stream_, card_.multiprocessors, jobs, vocab_size);
