@@ -19,7 +19,8 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_INTERPROCEDURAL_OPTIMIZATION OFF)
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra>")
 if(NTX_SANITIZE)
-  add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-g;-fsanitize=${NTX_SANITIZE};-fno-sanitize-recover=all>")
+  # A report needs only lines, and tracking variables through the SIMD kernels takes minutes.
+  add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-g1;-fsanitize=${NTX_SANITIZE};-fno-sanitize-recover=all>")
   add_link_options(-fsanitize=${NTX_SANITIZE})
 endif()
 
