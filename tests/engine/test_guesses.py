@@ -7,35 +7,25 @@ import gguf
 import numpy as np
 import pytest
 
-from ntx.blocks.reader import Dimensions
 from ntx.blocks.weights import Use
-from ntx.convert.synth import blueprint_of, write_random
-from ntx.families.description import known_families
-from ntx.families.family import Preset
 from ntx.measure.sequence import feed
 from ntx.plan.placement import as_used, total_bytes
 from tests.engine.backends import GPU, load, prefill_then_decode
-from tests.engine.test_mixtures import TOKENS, caches
+from tests.engine.test_mixtures import TOKENS, caches, write_mixture
 from tests.engine.test_slices import EMULATED_IN_FULL
 
 LAYERS, EXPERTS, ACTIVE = 6, 32, 4
 
 
-def write_mixture(path):
-    preset = Preset(Dimensions(LAYERS, 256, 32, 4, 2, 64, 4096, EXPERTS, ACTIVE))
-    write_random(blueprint_of("tiny", known_families()["qwen3moe"], preset), path, "Q8_0", 0.9)
-    return path
-
-
 @pytest.fixture(scope="module")
 def mixture(tmp_path_factory):
-    return write_mixture(tmp_path_factory.mktemp("guesses") / "model.gguf")
+    return write_mixture(tmp_path_factory.mktemp("guesses"), LAYERS, EXPERTS, ACTIVE, skew=0.9)
 
 
 @pytest.fixture(scope="module")
 def foreseeable(tmp_path_factory):
     """No layer changes its input, so every guess is right."""
-    path = write_mixture(tmp_path_factory.mktemp("guesses") / "model.gguf")
+    path = write_mixture(tmp_path_factory.mktemp("guesses"), LAYERS, EXPERTS, ACTIVE, skew=0.9)
     for tensor in gguf.GGUFReader(path, "r+").tensors:
         if "attn_output" in tensor.name or "ffn_down" in tensor.name:
             tensor.data[:] = 0

@@ -44,6 +44,12 @@ from tests.support.tiny_models import VOCAB_SIZE
 TOKENS = np.random.default_rng(0).integers(0, VOCAB_SIZE, 70).tolist()
 
 
+def write_mixture(folder, layers, experts, active=4, skew=0.0):
+    preset, path = Preset(Dimensions(layers, 256, 32, 4, 2, 64, 4096, experts, active)), folder / "model.gguf"
+    write_random(blueprint_of("tiny", known_families()["qwen3moe"], preset), path, "Q8_0", skew)
+    return path
+
+
 def caches(on_device, in_ram, wave=1, **changes):
     """So many slots in each pool. With a `wave` of 0, a CPU computes on RAM in place."""
 
@@ -213,8 +219,7 @@ def test_a_chunk_reads_each_expert_once(qwen):
 
 def test_a_chunk_evicts_nothing_that_it_has_yet_to_use_and_reads_ahead(tmp_path):
     """Only its first reads, 16 under way and two waves, can find no slot that it has done with."""
-    preset, path = Preset(Dimensions(8, 256, 32, 4, 2, 64, 4096, 32, 4)), tmp_path / "model.gguf"
-    write_random(blueprint_of("tiny", known_families()["qwen3moe"], preset), path, "Q8_0")
+    path = write_mixture(tmp_path, layers=8, experts=32)
     with load(path, "cpu", experts=caches(0, 128)) as runner:
         for prompt in np.random.default_rng(1).integers(0, 4096, (5, 70)).tolist():
             before = runner.expert_counts
@@ -239,9 +244,7 @@ def test_experts_that_stay_in_use_rise_to_the_device(qwen, backend):
 @pytest.mark.parametrize("skew", [0, 0.9])
 def test_experts_are_promoted_only_where_that_pays(tmp_path, skew):
     """A quarter of the experts fit. The tokens are random, so only a skew makes one likelier than another."""
-    preset = Preset(Dimensions(2, 256, 32, 4, 2, 64, 4096, 64, 4))
-    path = tmp_path / "model.gguf"
-    write_random(blueprint_of("tiny", known_families()["qwen3moe"], preset), path, "Q8_0", skew)
+    path = write_mixture(tmp_path, layers=2, experts=64, skew=skew)
     with load(path, "cpu", experts=caches(32, 100, wave=4)) as runner:
         for token in range(300):
             if token == 200:
@@ -255,9 +258,8 @@ def test_experts_are_promoted_only_where_that_pays(tmp_path, skew):
 
 def test_a_large_cache_keeps_nearly_what_hindsight_would(tmp_path):
     """It has too many slots to go through for each read."""
-    layers, experts, slots, path = 8, 128, 400, tmp_path / "model.gguf"
-    preset = Preset(Dimensions(layers, 256, 32, 4, 2, 64, 4096, experts, 4))
-    write_random(blueprint_of("tiny", known_families()["qwen3moe"], preset), path, "Q8_0", 0.9)
+    layers, experts, slots = 8, 128, 400
+    path = write_mixture(tmp_path, layers, experts, skew=0.9)
     chosen = np.zeros((layers, experts))
     with load(path, "cpu", experts=caches(0, slots, wave=0, predicted=0)) as runner:
         for token in range(600):
