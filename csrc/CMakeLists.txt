@@ -34,7 +34,9 @@ add_library(
   experts/routes.cpp
   graph/cpu_helper.cpp
   graph/device_sampler.cpp
+  graph/drive_misses.cpp
   graph/embedder.cpp
+  graph/guesser.cpp
   graph/head_start.cpp
   graph/layout.cpp
   graph/logit_reader.cpp

@@ -63,6 +63,7 @@ void bind_layout(py::module_& module) {
       .NTX_FIELD(ExpertOptions, rates)
       .NTX_FIELD(ExpertOptions, predicted)
       .NTX_FIELD(ExpertOptions, predicted_layers)
+      .NTX_FIELD(ExpertOptions, guessed_bytes)
       .NTX_FIELD(ExpertOptions, usage)
       .NTX_FIELD(ExpertOptions, usage_rows);
 

@@ -75,7 +75,7 @@ ExpertCache::ExpertCache(Device& device, Source& source, const ExpertLayout& lay
     reads_drive_ |= size_t(plan.device_slots + plan.host_slots) < plan.layers.size() * layout.experts;
   }
   reads_drive_ |= std::ranges::count(twins_, nullptr, &Twins::in_ram) > 0;
-  if (reads_drive_) reader_.emplace(source, layout.stream, trace);
+  if (reads_drive_) reader_.emplace(source, layout, trace);
 }
 
 void ExpertCache::fill(const ExpertPool& plan, Pool& pool, Loader& loader) {
@@ -167,7 +167,7 @@ void ExpertCache::end_pass() {
 void ExpertCache::hand_over(ExpertTier from, Slot* closing, Slot* opening) {
   if (opening) opening->closed = false;
   if (!closing) return;
-  if (closing->read && !reader_->cancel(closing->read)) reader_->wait(*closing->read);
+  if (closing->read && !reader_->cancel(closing->read)) reader_->wait(closing->read);
   const bool whole = !closing->read || (closing->read->done && !closing->read->error);
   const int expert = closing->expert;
   const ExpertTier to = from == kOnDevice ? kInRam : kOnDevice;
@@ -210,19 +210,24 @@ void ExpertCache::hold(std::span<const int> experts, Prospect prospect) {
   if (std::exchange(layer_, layer) >= layer) drop_shortlists();
   held_.assign(experts.begin(), experts.end());
   for (const int expert : held_) entries_[expert].held[tier(expert) == kOnDevice ? kOnDevice : kInRam] = true;
-  std::erase_if(reading_, [&](Slot* slot) {
-    if (!slot->read) return true;
-    const bool done = slot->read->done;
-    // It may well be the least likely in RAM, and its read keeps it from eviction until its layer has chosen.
-    const bool is_guess_ahead = !prospect.sweeps && slot->expert / layout_.experts > layer;
-    if (done ? slot->read->error != nullptr : !same_layer && reader_->cancel(slot->read)) {
-      bytes_read_ -= slot->read->shape.bytes();
-      assign(kInRam, *slot, kNobody);
-    } else if (done && !entries_[slot->expert].held[kInRam] && !is_guess_ahead) {
-      slot->read = nullptr;
-    }
-    return !slot->read;
-  });
+  std::erase_if(reading_, [&](Slot* slot) { return !slot->read || !review_read(*slot, same_layer); });
+}
+
+// When a layer has chosen. Returns whether the slot still has its read.
+bool ExpertCache::review_read(Slot& slot, bool same_layer) {
+  const bool done = slot.read->done, held = entries_[slot.expert].held[kInRam];
+  // A guess may well be the least likely in RAM, and its read keeps it from eviction until its layer's turn.
+  const bool wanted = held || (!prospect_.sweeps && slot.expert / layout_.experts > layer_);
+  const bool goes_on = same_layer || (wanted && slot.read->bytes_read > 0);
+  if (done ? slot.read->error != nullptr : !goes_on && reader_->cancel(slot.read)) {
+    bytes_read_ -= slot.read->shape.bytes() - slot.read->bytes_read;
+    assign(kInRam, slot, kNobody);
+  } else if (done && !wanted) {
+    slot.read = nullptr;
+  } else if (!done && !same_layer) {
+    reader_->set_urgency(slot.read, held ? Urgency::kNeeded : Urgency::kParked);
+  }
+  return slot.read != nullptr;
 }
 
 void ExpertCache::release(int expert, Link::Ticket last_copy) {
@@ -246,7 +251,7 @@ const uint8_t* ExpertCache::on_device(int expert, Queue& queue) {
 const uint8_t* ExpertCache::in_ram(int expert, bool for_cpu) {
   Slot& slot = *entries_[expert].slots[kInRam];
   if (slot.read) {
-    reader_->wait(*slot.read);
+    reader_->wait(slot.read);
     if (slot.read->error) std::rethrow_exception(slot.read->error);
     slot.read = nullptr;
   }
@@ -324,14 +329,18 @@ size_t ExpertCache::held_in_ram() const {
 bool ExpertCache::start_read(int expert, Urgency urgency) {
   const bool needed = urgency == Urgency::kNeeded;
   const Entry& entry = entries_[expert];
-  if (entry.slots[kInRam]) return true;
+  if (const Slot* own = entry.slots[kInRam]) {
+    // Layers may share their experts, so a guess may be one that is needed now.
+    if (own->read && (needed || !entry.held[kInRam])) reader_->set_urgency(own->read, urgency);
+    return true;
+  }
   Slot* slot = weakest(kInRam, *entry.pool);
   // A small pool may be full of wrong predictions, or of what an abandoned pass was reading.
   for (size_t i = 0; needed && !slot && i < reading_.size(); ++i) {
     Slot& other = *reading_[i];
     if (!other.read || entries_[other.expert].held[kInRam] || entries_[other.expert].pool != entry.pool)
       continue;
-    reader_->wait(*other.read);
+    reader_->wait(other.read);
     slot = &other;
   }
   if (!slot) return false;
@@ -352,6 +361,13 @@ bool ExpertCache::has_arrived(int expert) const {
   return slot && (!slot->read || slot->read->done);
 }
 
+bool ExpertCache::has_room_on_device() const {
+  return std::ranges::any_of(pools_, [](const Pool& pool) {
+    return std::ranges::any_of(pool.slots[kOnDevice],
+                               [](const Slot& slot) { return !slot.closed && slot.expert == kNobody; });
+  });
+}
+
 bool ExpertCache::outranks(int expert, const Slot& on_device) const {
   return worth(kOnDevice, on_device) + kPromotionMargin <= usage_.outlook(expert);
 }
@@ -359,6 +375,7 @@ bool ExpertCache::outranks(int expert, const Slot& on_device) const {
 void ExpertCache::choose_trades(std::vector<int> experts, size_t most) {
   end_pass();
   trades_.clear();
+  std::erase_if(experts, [&](int expert) { return tier(expert) != kInRam; });
   std::ranges::sort(experts, {}, [&](int expert) { return std::pair(-usage_.outlook(expert), expert); });
   experts.erase(std::ranges::unique(experts).begin(), experts.end());  // layers may share their experts
   std::vector<std::optional<std::vector<Slot*>>> weakest_by_pool(pools_.size());

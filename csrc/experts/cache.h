@@ -1,6 +1,7 @@
 #pragma once
 
 #include "core/host_memory.h"
+#include "experts/counts.h"
 #include "experts/link.h"
 #include "experts/reader.h"
 #include "experts/usage.h"
@@ -8,10 +9,8 @@
 
 namespace ntx {
 
-enum ExpertTier { kOnDevice, kInRam, kOnDrive, kExpertTiers };
-
 // Slots on the device, over slots in RAM, over the drive. Each level keeps the likeliest experts that the one
-// above does not have. One thread calls it.
+// above does not have. One thread at a time calls it.
 class ExpertCache {
  public:
   // The likeliest experts are there once the loader has run, and finish_loading() has.
@@ -25,8 +24,8 @@ class ExpertCache {
     bool repeats = false;  // this layer's again, for another slice
   };
   // Starts a layer or a slice of it: the experts keep their slots until they are released, or the next one
-  // starts. A new layer drops the reads that have not begun. The device and the CPU must have finished with
-  // the one before.
+  // starts. A new layer drops the reads that it can do without. The device and the CPU must have finished
+  // with the one before.
   void hold(std::span<const int> experts, Prospect prospect);
   void release(int expert, Link::Ticket last_copy);
 
@@ -40,7 +39,7 @@ class ExpertCache {
   const uint8_t* address_in_ram(int expert) const { return entries_[expert].slots[kInRam]->data; }
   bool adjoins_previous(int expert) const { return entries_[expert].slots[kInRam]->adjoins; }
 
-  // Does nothing if the expert is in RAM or on its way. False if there is no slot to spare.
+  // One that is on its way goes on, and one in RAM is left alone. False if there is no slot to spare.
   bool start_read(int expert, Urgency urgency);
   // Whether one on the drive is worth the slot in RAM that reading it would take from another.
   bool would_keep(int expert);
@@ -50,14 +49,15 @@ class ExpertCache {
   // Moves an expert from RAM to the device, if it is clearly likelier than one there. Returns the bytes that
   // this puts on the link.
   size_t promote(int expert);
-  // The same between passes, where RAM holds all the others. Choosing moves nothing, so a pass may still be
-  // ending. It takes the likeliest of `experts`, up to `most`.
+  // The same between passes. Choosing moves nothing, so a pass may still be
+  // ending. It takes the likeliest of `experts` that are in RAM, up to `most`.
   void choose_trades(std::vector<int> experts, size_t most);
   // The next two that were chosen trade places on the executor's queue. Returns 0 if none are left.
   size_t trade(Executor& executor);
   // Between passes, and just before the Loans move: the least likely experts go with the slots that are lent.
   void lend(Executor& executor, Borrower borrower, int loans);
   bool all_on_device() const { return on_device_ == int(entries_.size()); }
+  bool has_room_on_device() const;
   // The experts that have come to a slot or left one since the last call.
   std::vector<int> take_moved();
   bool reads_drive() const { return reads_drive_; }
@@ -101,6 +101,7 @@ class ExpertCache {
   };
 
   void hand_over(ExpertTier from, Slot* closing, Slot* opening);
+  bool review_read(Slot& slot, bool same_layer);
   void release_all();
   void end_pass();
   void fill(const ExpertPool& plan, Pool& pool, Loader& loader);

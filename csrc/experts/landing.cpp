@@ -3,7 +3,7 @@
 namespace ntx {
 
 Landing::Landing(Device& device, Source& source, const ExpertLayout& layout, Trace& trace)
-    : memory_(device.allocate(layout.options.landing_bytes)), reader_(source, layout.stream, trace) {
+    : memory_(device.allocate(layout.options.landing_bytes)), reader_(source, layout, trace) {
   for (const ExpertPool& pool : layout.options.pools)
     slot_bytes_ = greater(slot_bytes_, slot_bytes(layout, pool));
   require(memory_->size() >= slot_bytes_ + kOverread, "the landing holds an expert");
@@ -22,7 +22,7 @@ void Landing::start_read(const ExpertShape& shape) {
 
 const uint8_t* Landing::take() {
   const std::shared_ptr order = reading_.front();
-  reader_.wait(*order);
+  reader_.wait(order);
   if (order->error) std::rethrow_exception(order->error);
   reading_.pop_front();
   ++taken_;
@@ -35,7 +35,7 @@ void Landing::release(Queue& queue) {
 
 void Landing::settle() {
   for (; !reading_.empty(); reading_.pop_back()) {
-    if (!reader_.cancel(reading_.back())) reader_.wait(*reading_.back());
+    if (!reader_.cancel(reading_.back())) reader_.wait(reading_.back());
   }
   taken_ = 0;
 }

@@ -29,6 +29,7 @@ struct ExpertOptions {
   std::vector<SharedRates> rates;  // by rising rows; with none, the CPU does not help a device
   int predicted = 0;               // how many of a later layer's experts are read ahead
   int predicted_layers = 1;        // and of how many layers
+  size_t guessed_bytes = 0;        // at most so many of such an expert at a time; 0 for all
   std::vector<float> usage;        // the part of earlier rows that chose each expert, if any are known
   int64_t usage_rows = 0;
 };

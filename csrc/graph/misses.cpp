@@ -19,10 +19,11 @@ static_assert(sizeof(MissTerms) <= kPosted && sizeof(MissTerms) <= kArrived &&
 size_t most_places(const Network& network) { return size_t(kMostPickedRows) * network.routed[0].active; }
 size_t pulls_offset(const Network& network) { return kDealt + most_places(network) * sizeof(ListedExpert); }
 
-// Of the logits that predict a layer's picks.
+// Of the logits that predict a layer's picks, and those of the layers after it.
 size_t logits_offset(const Network& network, size_t layer) {
   return kLate + round_up(network.routed.size() * sizeof(uint32_t), 128) +
-         layer * round_up(network.routed[0].experts * sizeof(float), 128);
+         layer *
+             round_up((kMaxRouters - 1) * router_stride(1, network.routed[0].experts) * sizeof(float), 128);
 }
 
 template <class T>
@@ -40,16 +41,17 @@ size_t Misses::host_bytes(const Network& network) {
   return logits_offset(network, network.routed.size()) + HeadStart::host_bytes(network.routed.size());
 }
 
-Misses::Misses(Device& device, const Network& network, const ExpertLayout& layout, std::vector<Layer> layers,
-               const Pick* picks, const ListedExpert* listed, const Memory& transit, Link& link,
-               CpuHelper* helper, Trace& trace)
+Misses::Misses(Device& device, const Network& network, const ExpertLayout& layout,
+               std::span<const HostLayer> layers, const Pick* picks, const ListedExpert* listed,
+               const Memory& transit, Link& link, CpuHelper* helper, DriveMisses* drive, Trace& trace)
     : network_(network),
       layout_(layout),
-      layers_(std::move(layers)),
+      layers_(layers),
       picks_(picks),
       listed_(listed),
       transit_(transit),
       helper_(helper),
+      drive_(drive),
       trace_(trace),
       link_pace_(float(device.link_pace())),
       host_(device, logits_offset(network, layers_.size())),
@@ -57,14 +59,14 @@ Misses::Misses(Device& device, const Network& network, const ExpertLayout& layou
       in_ram_(size_t(layout.layer_count()) * layout.experts),
       // A pace holds for one thing at a time.
       head_start_(device, layout, layers_.size(), transit, at<uint32_t>(*device_, kArrived), link,
-                  helper && link_pace_ == 0 && layout.active <= Promises::kMostPicks
+                  helper && !drive && link_pace_ == 0 && layout.active <= Promises::kMostPicks
                       ? layout.options.rates[0].link
                       : 0),
       shares_(kMostPickedRows),
       follower_(layout.experts, layout.active),
       predictor_(layout.experts, layout.active) {
   const SharedRates rates = helper ? layout.options.rates[0] : SharedRates{1, 0, 1};
-  link_part_ = float(rates.link / (rates.link + rates.cpu));
+  link_part_ = drive ? 0 : float(rates.link / (rates.link + rates.cpu));
   for (Shares& shares : shares_) shares.fill(MissCut::kWhole * link_part_);
 }
 
@@ -95,7 +97,7 @@ bool Misses::is_miss(int layer, int index) const {
 }
 
 void Misses::predict(Routes& routes, int layer, std::vector<int>& likeliest) const {
-  const Layer& own = layers_[layer];
+  const HostLayer& own = layers_[layer];
   likeliest.resize(layout_.active);
   routes.select(own.routing, own.selection_bias, at<float>(host_, logits_offset(network_, layer)), likeliest);
   std::erase_if(likeliest, [&](int index) { return !job(layer, index).weights[kGate]; });
@@ -115,11 +117,14 @@ void Misses::begin_pass(Executor& executor, RowRange layers, int rows) {
   if (helper_) served_all_ = helper_->submit([this](cpu::Multiplier& multiplier) { serve(multiplier); });
 }
 
-bool Misses::predicts(int layer) const { return helper_ && rows_ == 1 && layer + 1 < end_layer(); }
+int Misses::predicted_layers(int layer) const {
+  if (!helper_ || rows_ > 1 || (drive_ && layout_.options.predicted == 0)) return 0;
+  return lesser(end_layer() - layer - 1, drive_ ? layout_.options.predicted_layers : 1);
+}
 
 Transfer Misses::prediction(int layer, const float* logits) const {
-  if (!predicts(layer)) return {};
-  return {at<float>(host_, logits_offset(network_, layer + 1)), logits, layout_.experts * sizeof(float)};
+  return {at<float>(host_, logits_offset(network_, layer + 1)), logits,
+          predicted_layers(layer) * router_stride(1, layout_.experts) * sizeof(float)};
 }
 
 MissWork Misses::work(int layer, const Pick* device_picks) const {
@@ -151,7 +156,7 @@ bool Misses::follow_device() {
   const int missed = int(std::count_if(picks(layer), picks(layer) + layout_.active,
                                        [&](const Pick& pick) { return is_miss(layer, pick.expert); }));
   head_start_.note_post(layer, missed * linked_bytes(layer, terms().shares[MissTerms::bucket(missed)]));
-  if (!predicts(layer)) return true;
+  if (predicted_layers(layer) == 0) return true;
   std::vector<int> likeliest;
   predict(follower_, layer + 1, likeliest);
   std::vector<HeadStart::Candidate> candidates;
@@ -195,27 +200,54 @@ void Misses::add_product(int layer, const ExpertJob& job, int part, int place, i
 }
 
 void Misses::serve(cpu::Multiplier& multiplier) {
-  const std::atomic_ref posted(*at<uint32_t>(host_, kPosted)), served(*at<uint32_t>(host_, kServed));
+  const std::atomic_ref posted(*at<uint32_t>(host_, kPosted));
   for (int layer = pass_layers_.first; layer < end_layer(); ++layer) {
     // The device does not wait in a layer without misses, so it may be further on.
     const std::function<bool()> ready = [&, wanted = ticket(layer)] {
       return int32_t(posted.load(std::memory_order_acquire) - wanted) >= 0 || helper_->is_dropping();
     };
-    if (layer > pass_layers_.first && predicts(layer - 1)) warm(multiplier, layer, ready);
+    if (layer > pass_layers_.first && predicted_layers(layer - 1) > 0 && !read_error_)
+      drive_ ? drive_->warm(multiplier, layer, ready) : warm(multiplier, layer, ready);
     for (Spinner spinner; !ready();) spinner.pause();
     if (helper_->is_dropping()) return;
-    find_misses(layer);
-    const int share = terms().shares[MissTerms::bucket(int(places_.size()))];
-    if (places_.empty() || share == MissCut::kWhole) continue;
-    layout_.stream.stumble(nullptr);
-    expand(multiplier, layer, share);
-    if (share < MissCut::kThird) contract(multiplier, layer, share);
-    served.store(ticket(layer), std::memory_order_release);
+    drive_ ? serve_from_drive(multiplier, layer) : serve_from_ram(multiplier, layer);
   }
 }
 
+void Misses::tell_device(int layer) {
+  std::atomic_ref(*at<uint32_t>(host_, kServed)).store(ticket(layer), std::memory_order_release);
+}
+
+void Misses::serve_from_ram(cpu::Multiplier& multiplier, int layer) {
+  find_misses(layer);
+  const int share = terms().shares[MissTerms::bucket(int(places_.size()))];
+  if (places_.empty() || share == MissCut::kWhole) return;
+  layout_.stream.stumble(nullptr);
+  expand(multiplier, layer, share);
+  if (share < MissCut::kThird) contract(multiplier, layer, share);
+  tell_device(layer);
+}
+
+// After a failed read the device is let through the rest of the pass, whose results nobody will see.
+void Misses::serve_from_drive(cpu::Multiplier& multiplier, int layer) {
+  try {
+    if (!read_error_) {
+      drive_->serve(multiplier, layer, {picks(layer), size_t(rows_) * layout_.active},
+                    predicted_layers(layer), at<float>(host_, logits_offset(network_, layer + 1)));
+    }
+  } catch (...) {
+    read_error_ = std::current_exception();
+  }
+  tell_device(layer);
+  if (!read_error_) drive_->observe(layer);
+}
+
+void Misses::check_reads() {
+  if (read_error_) std::rethrow_exception(std::exchange(read_error_, nullptr));
+}
+
 void Misses::warm(cpu::Multiplier& multiplier, int layer, const std::function<bool()>& ready) {
-  const Layer& own = layers_[layer];
+  const HostLayer& own = layers_[layer];
   predict(predictor_, layer, places_);
   std::erase_if(places_, [&](int index) { return head_start_.is_promised(layer, index); });
   const int share = terms().shares[MissTerms::bucket(int(places_.size()))];
@@ -274,6 +306,8 @@ void Misses::contract(cpu::Multiplier& multiplier, int layer, int share) {
 
 Misses::Traffic Misses::end_pass() {
   for (Spinner spinner; helper_ && !served_all_.raised();) spinner.pause();
+  check_reads();
+  if (drive_) return {};
   Traffic traffic{0, int64_t(head_start_.end_pass())};
   for (int layer = pass_layers_.first; layer < end_layer(); ++layer) {
     find_misses(layer);

@@ -3,6 +3,7 @@
 #include "experts/layout.h"
 #include "experts/routes.h"
 #include "graph/cpu_helper.h"
+#include "graph/drive_misses.h"
 #include "graph/head_start.h"
 #include "graph/network.h"
 
@@ -12,31 +13,27 @@ namespace ntx {
 //
 // For each layer the device posts its picks, and takes its share of each miss over the link while the CPU
 // computes the rest. Whichever of them was late gets a little less in the next pass. Until the next picks
-// come, both fetch the experts that the next layer's router would choose from this layer's input.
+// come, both fetch the experts that the next layer's router would choose from this layer's input. Beside a
+// drive, DriveMisses takes them all.
 class Misses {
  public:
-  struct Layer {
-    ExpertWork on_cpu;
-    int first_expert;
-    Routing routing;
-    const float* selection_bias;
-  };
   struct Traffic {
     int64_t cpu_bytes = 0, link_bytes = 0;
   };
 
   static size_t device_bytes(const Network& network);
   static size_t host_bytes(const Network& network);
-  // `helper` may be null.
-  Misses(Device& device, const Network& network, const ExpertLayout& layout, std::vector<Layer> layers,
-         const Pick* picks, const ListedExpert* listed, const Memory& transit, Link& link, CpuHelper* helper,
-         Trace& trace);
+  // `helper` and `drive` may be null.
+  Misses(Device& device, const Network& network, const ExpertLayout& layout,
+         std::span<const HostLayer> layers, const Pick* picks, const ListedExpert* listed,
+         const Memory& transit, Link& link, CpuHelper* helper, DriveMisses* drive, Trace& trace);
 
   // Between passes. `job` has no weights unless the expert is in RAM.
   void list(int expert, const ExpertJob& job) { in_ram_[expert] = job; }
   void begin_pass(Executor& executor, RowRange layers, int rows);
-  bool predicts(int layer) const;
-  // Posts the next layer's logits, if this one predicts.
+  // How many later layers' routers see this one's input.
+  int predicted_layers(int layer) const;
+  // Posts their logits.
   Transfer prediction(int layer, const float* logits) const;
   MissWork work(int layer, const Pick* device_picks) const;
   // If the device has come to another layer, gives the link a head start on the one after it.
@@ -45,6 +42,8 @@ class Misses {
   bool follow_pass();
   // Once the device has finished.
   Traffic end_pass();
+  // Once the helper is idle. Throws what made a read fail.
+  void check_reads();
 
  private:
   using Shares = std::array<float, MissTerms::kMostCounted>;
@@ -65,17 +64,21 @@ class Misses {
   void find_misses(int layer);
   void add_product(int layer, const ExpertJob& job, int part, int place, int share);
   void serve(cpu::Multiplier& multiplier);
+  void serve_from_ram(cpu::Multiplier& multiplier, int layer);
+  void serve_from_drive(cpu::Multiplier& multiplier, int layer);
+  void tell_device(int layer);
   void warm(cpu::Multiplier& multiplier, int layer, const std::function<bool()>& ready);
   void expand(cpu::Multiplier& multiplier, int layer, int share);
   void contract(cpu::Multiplier& multiplier, int layer, int share);
 
   const Network& network_;
   const ExpertLayout& layout_;
-  const std::vector<Layer> layers_;
+  const std::span<const HostLayer> layers_;
   const Pick* const picks_;  // where they are posted
   const ListedExpert* const listed_;
   const Memory& transit_;
   CpuHelper* const helper_;
+  DriveMisses* const drive_;
   Trace& trace_;
   const float link_pace_;
   PinnedMemory host_;
@@ -97,6 +100,7 @@ class Misses {
   std::vector<Product> products_;
   std::vector<RowRange> inputs_;
   std::vector<float> gated_;
+  std::exception_ptr read_error_;
 };
 
 }  // namespace ntx

@@ -69,6 +69,7 @@ Mixture::Mixture(Device& device, Source& source, const ModelLayout& layout, cons
       link_(device, trace),
       cache_(device, source, experts_, usage_, link_, loans, loader, trace),
       routes_(experts_.experts, experts_.active),
+      guesser_(experts_, cache_),
       divider_(layout.experts.rates),
       link_pace_(device.link_pace()) {
   for (const Operation& operation : std::span(layout.network.operations).first(layout.network.draft_start))
@@ -101,7 +102,11 @@ void Mixture::settle() {
 void Mixture::start(Device& device, CpuHelper* helper) {
   cache_.finish_loading();
   if (transit_ && !layout_.experts.rates.empty()) helper_ = helper;
-  if (routing_ && !reads_drive()) prepare_picking(device);
+  for (layer_ = 0; layer_ < routed_count(); ++layer_) {
+    host_layers_.push_back(
+        {work(true), first_expert(), routed().routing, layout_.host_vector(routed().selection_bias)});
+  }
+  if (routing_) prepare_picking(device);
   all_routes_.reserve(size_t(routed_count()) * layout_.limits.max_rows * experts_.active);
 }
 
@@ -219,7 +224,10 @@ void Mixture::start_reads() {
         (++under_way > kReadsAhead || !cache_.start_read(expert, Urgency::kNeeded)))
       return;
   }
-  if (predictions_ > 0) read_predicted(std::exchange(predictions_, 0));
+  if (predictions_ > 0) {
+    guesser_.read(std::span(host_layers_).subspan(layer_ + 1, std::exchange(predictions_, 0)),
+                  host_.as<float>() + at_.logits + router_stride(1, experts_.experts));
+  }
   if (under_way > 0) read_next_layer();
 }
 

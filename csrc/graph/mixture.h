@@ -9,14 +9,6 @@
 
 namespace ntx {
 
-// Since loading. An expert is used once in a pass or a slice of one, however many rows choose it.
-struct ExpertCounts {
-  int64_t rows = 0;
-  int64_t uses[kExpertTiers] = {};
-  int64_t predicted_uses = 0;  // of those on the drive, whose reads had begun
-  int64_t cpu_bytes = 0, link_bytes = 0, drive_bytes = 0;
-};
-
 // Runs the routed layers.
 //
 // The calling thread waits for the router's choice, and then sets the drive, the CPU, the link and the device
@@ -47,6 +39,8 @@ class Mixture {
   void combine();
   // After an abandoned pass.
   void settle();
+  // Once its helper is idle: throws if a read has failed there.
+  void check_reads();
 
   // Once settled, and just before the Loans move.
   void lend(Borrower borrower, int loans) { cache_.lend(executor_, borrower, loans); }
@@ -84,8 +78,6 @@ class Mixture {
     Link::Ticket copied = 0;
   };
 
-  // From one router's logits to the next one's, so that each can be a Transfer.
-  static size_t router_stride(int rows, int experts) { return round_up(size_t(rows) * experts, 4); }
   const RoutedLayer& routed(int ahead = 0) const { return layout_.network.routed[layer_ + ahead]; }
   int routed_count() const { return int(sets_.size()); }
   int first_expert(int ahead = 0) const { return sets_[layer_ + ahead] * experts_.experts; }
@@ -104,6 +96,7 @@ class Mixture {
   }
   MissWork miss_work() const { return misses_->work(layer_, picks(*device_memory_)); }
   void prepare_picking(Device& device);
+  ListedExpert listing(int expert);
   void list_moved_experts();
   void run_picked();
   void review_picks();
@@ -113,7 +106,6 @@ class Mixture {
   // Those in a tier, the likeliest first, and how many of them the pass is all but sure to need.
   std::pair<std::vector<int>, size_t> of_layer(int ahead, ExpertTier tier) const;
   int layers_to_predict() const;
-  void read_predicted(int layers);
   void read_next_layer();
   void send_early();
   void deal_early(std::vector<int>& in_ram);
@@ -150,14 +142,17 @@ class Mixture {
   ExpertCache cache_;
   std::optional<Landing> landing_;
   Routes routes_;
+  Guesser guesser_;
   Divider divider_;
+  std::vector<HostLayer> host_layers_;
   int own_layers_ = 0;  // the others are the drafting head's
   CpuHelper* helper_ = nullptr;
   uint32_t ticket_ = 0;
   ExpertCounts counts_;
   std::vector<int> all_routes_;
-  int most_picked_rows_ = 0;
+  int most_picked_rows_ = 0, most_served_rows_ = 0;
   std::vector<ListedExpert> listed_;  // as the device has them
+  std::optional<DriveMisses> drive_misses_;
   std::optional<Misses> misses_;
   const double link_pace_;
   RowRange pass_layers_;

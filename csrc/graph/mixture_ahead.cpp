@@ -10,8 +10,6 @@ namespace {
 
 // With so many choices for each expert, a pass needs nearly all of them, and surely the likeliest.
 constexpr int kChoicesForAll = 4;
-// Each takes a slot from the cache, and the next layer will guess better at those beyond it.
-constexpr int kMostWaitingGuesses = 4;
 
 }  // namespace
 
@@ -38,29 +36,9 @@ double Mixture::crossings_hidden_by(double drive_rate) const {
 }
 
 int Mixture::layers_to_predict() const {
-  if (serves_misses_) return misses_->predicts(layer_);
-  if (layout_.experts.predicted == 0 || !reads_drive() || pass_rows_ > 1) return 0;
+  if (serves_misses_) return misses_->predicted_layers(layer_);
+  if (layout_.experts.predicted == 0 || picked_ || !reads_drive() || pass_rows_ > 1) return 0;
   return std::clamp(own_layers_ - layer_ - 1, 0, layout_.experts.predicted_layers);
-}
-
-// The surest go first. A layer further on makes a guess about as much less sure as a rank further down does.
-void Mixture::read_predicted(int layers) {
-  const int ranks = layout_.experts.predicted;
-  std::vector<int> guesses(size_t(layers) * ranks);
-  for (int ahead = 1; ahead <= layers; ++ahead) {
-    routes_.select(routed(ahead).routing, layout_.host_vector(routed(ahead).selection_bias),
-                   host_.as<float>() + at_.logits + ahead * router_stride(1, experts_.experts),
-                   std::span(guesses).subspan((ahead - 1) * ranks, ranks));
-  }
-  int waiting = 0;
-  for (int doubt = 0; doubt < ranks + layers - 1; ++doubt) {
-    for (int later = greater(0, doubt - ranks + 1); later <= lesser(doubt, layers - 1); ++later) {
-      const int expert = first_expert(later + 1) + guesses[later * ranks + doubt - later];
-      if (later > 0 && waiting >= kMostWaitingGuesses) break;
-      if (cache_.tier(expert) == kOnDrive && !cache_.has_slot_in_ram(expert))
-        waiting += cache_.start_read(expert, Urgency::kGuessed);
-    }
-  }
 }
 
 // The drive goes on while the device attends. What would land in VRAM has no place to wait.

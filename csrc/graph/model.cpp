@@ -252,6 +252,7 @@ void Model::execute(Pass& pass, const SharedAttention& attention, std::span<cons
       // Its job would spin until the next pass, for layers that never come.
       executor_->queue().synchronize();
       helper_->reset();
+      mixture_->check_reads();  // a stalled drive is why the device lost patience
     }
     throw;
   }

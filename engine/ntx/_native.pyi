@@ -87,6 +87,7 @@ class ExpertOptions:
     rates: Sequence[SharedRates]
     predicted: int
     predicted_layers: int
+    guessed_bytes: int
     usage: Sequence[float]
     usage_rows: int
 

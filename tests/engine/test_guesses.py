@@ -15,6 +15,7 @@ from tests.engine.test_mixtures import TOKENS, caches, write_mixture
 from tests.engine.test_slices import EMULATED_IN_FULL
 
 LAYERS, EXPERTS, ACTIVE = 6, 32, 4
+PIECE = 4096  # a matrix has 8,704 bytes
 
 
 @pytest.fixture(scope="module")
@@ -38,10 +39,10 @@ def decode(runner):
 
 
 @pytest.mark.parametrize("backend", ["cpu", GPU])
-@pytest.mark.parametrize("layers", [1, 3])
-def test_guesses_are_read_ahead_and_change_no_bit(mixture, backend, layers):
+@pytest.mark.parametrize(("layers", "piece"), [(1, 0), (3, 0), (3, PIECE)])
+def test_guesses_are_read_ahead_and_change_no_bit(mixture, backend, layers, piece):
     def decoding(predicted):
-        experts = caches(8, 40, predicted=predicted, predicted_layers=layers)
+        experts = caches(8, 40, predicted=predicted, predicted_layers=layers, guessed_bytes=piece)
         with load(mixture, backend, experts=experts, jitter_us=200) as runner:
             return prefill_then_decode(runner, TOKENS[:40], 40), runner.expert_counts
 
@@ -57,6 +58,18 @@ def test_a_guess_is_read_only_while_the_drive_has_no_other_guess(mixture):
     guesses = sorted((event.start, event.end) for event in events if event.name == "predicted read")
     assert len(guesses) > 1
     assert all(end <= start for (_, end), (start, _) in itertools.pairwise(guesses))
+
+
+def test_a_wrong_guess_is_given_up_between_its_pieces(mixture):
+    experts = caches(0, 40, wave=0, predicted=ACTIVE, predicted_layers=3, guessed_bytes=PIECE)
+    with load(mixture, "cpu", experts=experts, jitter_us=500) as runner:
+        traces = [runner.trace(lambda: decode(runner)) for _ in range(3)]
+        each = runner.plan.experts.pools[0].expert_bytes
+    assert max(event.size for event in traces[0] if event.name == "predicted read") == PIECE
+    # The rest of a right one is read at once.
+    assert any(PIECE < event.size < each for event in traces[0] if event.name == "read")
+    totals = [sum(event.size for event in events if event.name.endswith("read")) for events in traces]
+    assert any(total % each for total in totals)
 
 
 @pytest.mark.parametrize("layers", [1, 2, 3])
@@ -79,7 +92,7 @@ def test_the_drive_works_so_many_layers_ahead(foreseeable, layers):
 
 @pytest.mark.parametrize("backend", EMULATED_IN_FULL)
 def test_a_guess_stays_until_its_layer_however_unlikely_it_was(foreseeable, backend):
-    experts = caches(0, 60, predicted=ACTIVE, predicted_layers=3)
+    experts = caches(0, 60, predicted=ACTIVE, predicted_layers=3, guessed_bytes=PIECE)
     with load(foreseeable, backend, experts=experts, jitter_us=1000) as runner:
         decode(runner)
         counts = runner.expert_counts

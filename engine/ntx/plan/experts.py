@@ -19,7 +19,7 @@ from ntx.plan.placement import (
     place,
     total_bytes,
 )
-from ntx.sizes import MIB, round_up
+from ntx.sizes import KIB, MIB, round_up
 
 _FEWEST_RAM_SLOTS = 2  # of a pool: one to use while the other is read
 _LARGEST_WAVE = 128 * MIB  # of small experts that are copied together
@@ -54,6 +54,7 @@ class ExpertPlan:
     landing_bytes: int = 0  # in VRAM, for experts that the drive writes there
     runs: tuple[int, ...] = ()  # of each layer in a pass, if not one
     predicted_layers: int = 1
+    guessed_bytes: int = 384 * KIB  # of a predicted expert at a time, so that a wrong one holds up little
 
     def held(self, tier: int) -> int:
         slots = sum((pool.slots_a, pool.slots_b)[tier] * pool.slot_bytes for pool in self.pools)

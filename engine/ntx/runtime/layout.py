@@ -110,6 +110,7 @@ def _set_experts(options: _native.ExpertOptions, plan: ExpertPlan, sharing: Shar
     options.transit_bytes = plan.transit_bytes
     options.landing_bytes = plan.landing_bytes
     options.predicted, options.predicted_layers = plan.predicted, plan.predicted_layers
+    options.guessed_bytes = plan.guessed_bytes
     options.rates = [_native.SharedRates(rows, at.cpu, at.link) for rows, at in sorted(sharing.rates.items())]
     if plan.usage:
         options.usage_rows, options.usage = plan.usage
