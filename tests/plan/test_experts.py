@@ -172,6 +172,15 @@ def test_known_usage_raises_the_expected_hits():
     assert half_used.hit_rates["C"] == 0 < experts.hit_rates["C"]
 
 
+def test_a_long_prompt_reads_the_rare_experts_whatever_the_usage():
+    plan = plan_for(QWEN, host(), vram=8 * GIB, ram=6 * GIB)
+    skewed = replace(plan.experts, usage=ExpertUsage(100, [0.12, 0.005] * (48 * 64)))
+    on_drive = skewed.tier_bytes["C"]
+    assert skewed.bytes_for(1)["C"] == pytest.approx(0.005 * on_drive)
+    assert skewed.bytes_for(2)["C"] == pytest.approx((1 - 0.995**2) * on_drive)
+    assert replace(plan, experts=skewed).bytes_for(2048) == pytest.approx(plan.bytes_for(2048), rel=1e-3)
+
+
 @pytest.mark.parametrize("shares", [[0, 0], [5e-324, 0], [0.5], [2, 0]])
 def test_stored_usage_that_no_run_could_give_is_dropped(tmp_path, capsys, shares):
     stored = UsageFile(GgufFile.open(write_small_gguf(tmp_path / "model.gguf")), 2)

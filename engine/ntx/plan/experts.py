@@ -79,6 +79,13 @@ class ExpertPlan:
         share = self.active / self.experts
         return (1 - (1 - share) ** rows) / share
 
+    def bytes_for(self, rows: int) -> dict[str, int]:
+        """What a pass of so many rows needs from each tier. A long one reaches the rare experts too."""
+        if self.usage and rows > 1:
+            reached = [1 - (1 - share) ** rows for share in self.usage.shares]
+            return self._by_tier(self.usage._replace(shares=reached), 0, weighed=True)
+        return {tier: round(size * self.touched(rows)) for tier, size in self.token_bytes.items()}
+
     def _by_tier(self, usage: ExpertUsage | None, even_share: float, *, weighed: bool) -> dict[str, int]:
         totals = dict.fromkeys("ABC", 0)
         for pool in self.pools:

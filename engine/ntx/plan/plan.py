@@ -147,12 +147,7 @@ class Plan:
 
     def bytes_for(self, rows: int) -> dict[str, int]:
         """The same for a pass of so many rows, which touch more experts."""
-        if not self.experts:
-            return self.fixed_bytes
-        touched = self.experts.touched(rows)
-        return _added(
-            self.fixed_bytes, {tier: round(size * touched) for tier, size in self.experts.token_bytes.items()}
-        )
+        return _added(self.fixed_bytes, self.experts.bytes_for(rows)) if self.experts else self.fixed_bytes
 
     @property
     def fixed_bytes(self) -> dict[str, int]:

@@ -27,7 +27,7 @@ _HAND_OVER_SECONDS = 20e-6  # for each layer whose attention the CPU shares
 _SHARED_LAYER_SECONDS = 60e-6  # and for each whose weights it shares
 _KV_VALUE_BYTES = {False: 2, True: 34 / 32}  # by whether they are quantised
 _DEALING_SECONDS = 10e-6  # for a routed layer on a GPU to hand its misses to the CPU and the link
-# With a drive, the host steers each such layer. Short bursts do not reach a path's steady rate.
+# With a drive, the host looks up each such layer's picks. Short bursts do not reach a path's steady rate.
 _ROUTING_SECONDS = 25e-6
 _MISS_SECONDS = 10e-6  # for each expert that is not in VRAM
 _BURST_EFFICIENCY = 0.8
