@@ -42,7 +42,13 @@ def time_limit(seconds: float | None) -> Iterator[None]:
 def run_watched(
     command: Sequence[object], model: Path, ram: int | None, variables: Mapping[str, str] | None = None
 ) -> Outcome:
-    words, environment = [str(word) for word in command], {**os.environ, **(variables or {})}
+    """With an empty store, or the experts' usage that one case saves would give the next a head start."""
+    with tempfile.TemporaryDirectory() as store:
+        environment = {**os.environ, "NTX_STORE": store, **(variables or {})}
+        return _run([str(word) for word in command], model, ram, environment)
+
+
+def _run(words: list[str], model: Path, ram: int | None, environment: Mapping[str, str]) -> Outcome:
     idle = sum(nvml.used_by_card().values())
     end = time.monotonic() + (_TIME_LIMIT.get() or math.inf)
     with _ram_limit(ram, model) as prefix, tempfile.TemporaryFile() as out, tempfile.TemporaryFile() as log:

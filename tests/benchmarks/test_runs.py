@@ -131,6 +131,13 @@ def test_a_program_that_hangs_is_ended_with_its_children(tmp_path):
     assert not psutil.pid_exists(child) or psutil.Process(child).status() == psutil.STATUS_ZOMBIE
 
 
+def test_a_program_finds_nothing_that_an_earlier_one_stored(tmp_path, monkeypatch):
+    monkeypatch.setenv("NTX_STORE", str(tmp_path))
+    command = ["sh", "-c", 'ls "$NTX_STORE" && touch "$NTX_STORE/usage"']
+    assert [run_watched(command, tmp_path, None).stdout for _ in range(2)] == ["", ""]
+    assert not list(tmp_path.iterdir())
+
+
 def test_no_two_cases_have_one_name():
     assert len({case.name for case in CASES}) == len(CASES)
 
