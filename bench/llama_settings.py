@@ -13,7 +13,7 @@ from ntx.plan.placement import total_bytes
 from ntx.sizes import MIB
 
 NARROW, WIDE = 512, 2048  # micro-batches: the first leaves more VRAM for weights, the second prefills faster
-WIDER = (4096, 8192)  # a mixture's long prompts are faster still
+WIDER = (4096, 8192, 16384)  # a mixture's long prompts are faster still
 _KV_VALUE_BYTES = {"f16": 2, "q8_0": 34 / 32}
 _CACHE_STEP = 64 * MIB
 
