@@ -1,6 +1,6 @@
 #!/bin/sh
 # Runs the CPU tests of the native code on a build with sanitizers: `address,undefined` or `thread`.
-# Further arguments go to pytest, in place of the usual choice of tests.
+# Further arguments go to pytest, in place of the usual choice of tests. Those of misses always follow.
 set -eu
 sanitizers=$1
 shift
@@ -26,12 +26,22 @@ case $sanitizers in
 thread) runtime=libtsan.so left_out="emulated or real_model or every_drafter or price_of_skipping or speed_is_compared_only" ;;
 *) runtime=libasan.so left_out=emulated ;;
 esac
-# The runtime's own memory would break the tests of budgets.
-[ $# -gt 0 ] || set -- -k "not ($left_out)" --ignore tests/engine/test_budgets.py \
-    tests/engine tests/nvme tests/model/test_encode.py tests/cli/test_model_files.py
 # Python is not built with the runtime, and leaks by design. A report ends the process, so stderr is left to it.
 # The threads of tokenizers are not built with it either, so their locks would go unseen.
-LD_PRELOAD="$(c++ -print-file-name=$runtime) $(c++ -print-file-name=libstdc++.so)" \
-    ASAN_OPTIONS=detect_leaks=0 TSAN_OPTIONS=halt_on_error=1 OPENBLAS_NUM_THREADS=1 OMP_NUM_THREADS=1 \
-    TOKENIZERS_PARALLELISM=false \
-    setarch -R "$build/venv/bin/python" -m pytest --capture=sys -m "not gpu and not full" "$@"
+run_tests() {
+    LD_PRELOAD="$(c++ -print-file-name=$runtime) $(c++ -print-file-name=libstdc++.so)" \
+        ASAN_OPTIONS=detect_leaks=0 TSAN_OPTIONS=halt_on_error=1 OPENBLAS_NUM_THREADS=1 OMP_NUM_THREADS=1 \
+        TOKENIZERS_PARALLELISM=false \
+        setarch -R "$build/venv/bin/python" -m pytest --capture=sys -m "not gpu and not full" "$@"
+}
+if [ $# -gt 0 ]; then
+    run_tests "$@"
+else
+    # The runtime's own memory would break the tests of budgets.
+    run_tests -k "not ($left_out)" --ignore tests/engine/test_budgets.py \
+        tests/engine tests/nvme tests/model/test_encode.py tests/cli/test_model_files.py
+fi
+
+# Only a GPU's passes reach the host's side of misses. The ordinary build's emulator stands in for one.
+cp "$(python -c "$packages")/ntx/libntx_cuda_emulated.so" "$site/ntx"
+run_tests tests/engine/test_misses.py tests/engine/test_drive_misses.py
