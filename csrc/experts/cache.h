@@ -49,8 +49,8 @@ class ExpertCache {
   // Moves an expert from RAM to the device, if it is clearly likelier than one there. Returns the bytes that
   // this puts on the link.
   size_t promote(int expert);
-  // The same between passes. Choosing moves nothing, so a pass may still be
-  // ending. It takes the likeliest of `experts` that are in RAM, up to `most`.
+  // The same between passes. Choosing moves nothing, so a pass may still be ending. It takes the likeliest of
+  // `experts` that are in RAM, up to `most`.
   void choose_trades(std::vector<int> experts, size_t most);
   // The next two that were chosen trade places on the executor's queue. Returns 0 if none are left.
   size_t trade(Executor& executor);
