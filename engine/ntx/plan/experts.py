@@ -25,6 +25,7 @@ _FEWEST_RAM_SLOTS = 2  # of a pool: one to use while the other is read
 _LARGEST_WAVE = 128 * MIB  # of small experts that are copied together
 _TRANSIT_SHARE = 32  # of the experts' VRAM. A prompt's next layer is copied there while attention runs
 _PREDICTED_LAYERS = 3  # the next one or two often need nothing from the drive, which would then stand idle
+_GUESSED_BYTES = 384 * KIB  # so that a wrong guess holds up little. Without a GPU, pieces cost 2%
 _LANDING_BYTES, _LANDING_ALIGNMENT = 48 * MIB, 2 * MIB
 
 
@@ -54,7 +55,7 @@ class ExpertPlan:
     landing_bytes: int = 0  # in VRAM, for experts that the drive writes there
     runs: tuple[int, ...] = ()  # of each layer in a pass, if not one
     predicted_layers: int = 1
-    guessed_bytes: int = 384 * KIB  # of a predicted expert at a time, so that a wrong one holds up little
+    guessed_bytes: int = 0  # that are read of a predicted expert at a time, if not all
 
     def held(self, tier: int) -> int:
         slots = sum((pool.slots_a, pool.slots_b)[tier] * pool.slot_bytes for pool in self.pools)
@@ -173,7 +174,12 @@ def place_mixture(
     # The likelier half of a prediction is nearly always right. The rest pays only beside a GPU, which leaves
     # the CPU free to drive the reads, and takes no longer for several routers than for one.
     if has_tier_a:
-        experts = replace(experts, predicted=network.active_experts, predicted_layers=_PREDICTED_LAYERS)
+        experts = replace(
+            experts,
+            predicted=network.active_experts,
+            predicted_layers=_PREDICTED_LAYERS,
+            guessed_bytes=_GUESSED_BYTES,
+        )
     else:
         experts = replace(experts, predicted=(network.active_experts + 1) // 2)
     if network.embedding not in shared and in_ram.get(network.embedding, 0) > room_b - experts.held(1):
