@@ -2,16 +2,14 @@
 
 import os
 import shutil
-from datetime import timedelta
 
 import numpy as np
 import pytest
 
 from ntx.errors import EngineError
 from ntx.measure.sequence import feed, logits_from
-from ntx.runtime import runner as runners
 from tests.engine.backends import DEVICES, GPU, INT8_TOLERANCE, load, worst_error
-from tests.engine.test_misses import MIXTURES, SHARES, decode
+from tests.engine.test_misses import MIXTURES, SHARES, decode, wait_only_20_ms
 from tests.engine.test_mixtures import RESIDENT, TOKENS, caches
 from tests.engine.test_tiers import truncate
 
@@ -107,13 +105,7 @@ def test_a_failed_read_fails_the_pass_and_leaves_no_wrong_expert(path, tmp_path,
 
 @pytest.mark.parametrize("backend", DEVICES[1:])
 def test_a_stalled_drive_is_blamed_and_not_the_cpu(path, backend, monkeypatch):
-    def impatient(*arguments):
-        layout = model_layout(*arguments)
-        layout.stream.timeout = timedelta(milliseconds=20)
-        return layout
-
-    model_layout = runners.model_layout
-    monkeypatch.setattr(runners, "model_layout", impatient)
+    wait_only_20_ms(monkeypatch)
     with (
         load(path, backend, experts=caches(0, 1), rates=FAST_CPU, jitter_us=3_000_000) as runner,
         pytest.raises(EngineError, match="No weights arrived"),

@@ -137,8 +137,7 @@ def test_experts_that_stay_in_use_trade_places_with_idle_ones(qwen, backend):
         np.testing.assert_array_equal(after, runner.logits(17))
 
 
-@pytest.mark.parametrize("backend", DEVICES[1:])
-def test_the_device_does_not_wait_for_ever(qwen, backend, monkeypatch):
+def wait_only_20_ms(monkeypatch):
     def impatient(*arguments):
         layout = model_layout(*arguments)
         layout.stream.timeout = timedelta(milliseconds=20)
@@ -146,6 +145,11 @@ def test_the_device_does_not_wait_for_ever(qwen, backend, monkeypatch):
 
     model_layout = runners.model_layout
     monkeypatch.setattr(runners, "model_layout", impatient)
+
+
+@pytest.mark.parametrize("backend", DEVICES[1:])
+def test_the_device_does_not_wait_for_ever(qwen, backend, monkeypatch):
+    wait_only_20_ms(monkeypatch)
     # One layer in four finds the CPU asleep.
     with load(qwen, backend, experts=caches(0, 36), rates=SHARES["cpu alone"], jitter_us=600_000) as runner:
         outcomes = {}
