@@ -86,6 +86,13 @@ void Routes::choose(const Routing& routing, const float* bias, const float* logi
   }
 }
 
+void Routes::list_chosen(int first, std::vector<int>& experts) const {
+  experts.clear();
+  for (int index = 0; index < experts_; ++index) {
+    if (counts_[index] > 0) experts.push_back(first + index);
+  }
+}
+
 RowRange Routes::place(int index) {
   next_place_[index] = placed_;
   placed_ += counts_[index];

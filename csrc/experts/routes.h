@@ -20,6 +20,8 @@ class Routes {
   void select(const Routing& routing, const float* bias, const float* logits, std::span<int> chosen);
   std::span<const int> counts() const { return counts_; }
   std::span<const int> chosen() const { return chosen_; }  // [row][choice]
+  // Replaces `experts` with each chosen one once, in rising order and numbered from `first`.
+  void list_chosen(int first, std::vector<int>& experts) const;
 
   // Gives the expert the next places.
   RowRange place(int index);

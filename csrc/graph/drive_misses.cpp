@@ -54,10 +54,8 @@ void DriveMisses::warm(cpu::Multiplier& multiplier, int layer, const std::functi
 
 void DriveMisses::hold(int layer, std::span<const Pick> picks) {
   routes_.take(picks.data(), int(picks.size()) / layout_.active);
-  waiting_.clear(), computed_.clear();
-  for (int index = 0; index < layout_.experts; ++index) {
-    if (routes_.counts()[index] > 0) waiting_.push_back(layers_[layer].first_expert + index);
-  }
+  routes_.list_chosen(layers_[layer].first_expert, waiting_);
+  computed_.clear();
   cache_.hold(waiting_, {});
   for (const int expert : waiting_) {
     const ExpertTier tier = cache_.tier(expert);
@@ -120,7 +118,7 @@ void DriveMisses::serve(cpu::Multiplier& multiplier, int layer, std::span<const 
     if (waiting_.empty()) return;
     await_any();
     compute_arrived(multiplier, layers_[layer], picks);
-  } while (!waiting_.empty() || later_layers > 0);
+  } while (!waiting_.empty());
 }
 
 void DriveMisses::observe(int layer) {

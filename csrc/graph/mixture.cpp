@@ -412,10 +412,7 @@ void Mixture::run_experts() {
     routes_.choose(routed().routing, layout_.host_vector(routed().selection_bias),
                    host_.as<float>() + at_.logits, rows_);
   }
-  chosen_.clear();
-  for (int index = 0; index < experts_.experts; ++index) {
-    if (routes_.counts()[index] > 0) chosen_.push_back(first_expert() + index);
-  }
+  routes_.list_chosen(first_expert(), chosen_);
   cache_.hold(chosen_, {sweeps(), repeats_layer()});
   const Wave hits = deal_out();
   Choice* choices = reinterpret_cast<Choice*>(host_.as<float>() + at_.table);

@@ -120,11 +120,11 @@ void Mixture::review_picks() {
   for (layer_ = pass_layers_.first; layer_ < pass_layers_.first + pass_layers_.count; ++layer_) {
     routes_.take(picks(host_), rows_);
     if (!is_counted) usage_.observe(sets_[layer_], routes_.counts(), rows_);
-    for (int index = 0; index < experts_.experts; ++index) {
-      if (routes_.counts()[index] == 0) continue;
-      const bool in_ram = listed_[first_expert() + index].in_ram;
-      counts_.uses[in_ram ? kInRam : kOnDevice] += !is_counted;
-      if (in_ram) missed.push_back(first_expert() + index);
+    routes_.list_chosen(first_expert(), chosen_);
+    for (const int expert : chosen_) {
+      const bool in_ram = listed_[expert].in_ram;
+      if (!is_counted) ++counts_.uses[in_ram ? kInRam : kOnDevice];
+      if (in_ram) missed.push_back(expert);
     }
     note_routes();
   }
