@@ -1,6 +1,5 @@
 """Short passes in which a GPU finds its experts by itself, and the CPU reads and computes the others."""
 
-import os
 import shutil
 
 import numpy as np
@@ -10,8 +9,8 @@ from ntx.errors import EngineError
 from ntx.measure.sequence import feed, logits_from
 from tests.engine.backends import DEVICES, GPU, INT8_TOLERANCE, load, worst_error
 from tests.engine.test_misses import MIXTURES, SHARES, decode, wait_only_20_ms
-from tests.engine.test_mixtures import RESIDENT, TOKENS, caches
-from tests.engine.test_tiers import truncate
+from tests.engine.test_mixtures import RESIDENT, TOKENS, caches, repeat_a_token
+from tests.engine.test_tiers import truncated
 
 FAST_CPU = SHARES["cpu alone"]
 IN_PIECES = {"predicted": 4, "predicted_layers": 2, "guessed_bytes": 4096}
@@ -72,11 +71,7 @@ def test_a_slow_cpu_leaves_the_experts_to_the_link(path):
 @pytest.mark.parametrize("backend", DEVICES[1:])
 def test_experts_rise_to_vram_and_long_passes_find_them_all(path, backend):
     with load(path, backend, experts=caches(12, 6, **IN_PIECES), rates=SHARES["some of down"]) as runner:
-        answers, hits = [], []
-        for _ in range(24):
-            before = runner.expert_counts
-            answers.append(next(logits_from(runner, [5])))
-            hits.append(runner.expert_counts.since(before).hit_rates["A"])
+        answers, hits = repeat_a_token(runner, 24)
         feed(runner, TOKENS[:18])
         answers += [runner.logits(17), next(logits_from(runner, [5]))]
     assert hits[0] < 0.7
@@ -91,15 +86,10 @@ def test_experts_rise_to_vram_and_long_passes_find_them_all(path, backend):
 @pytest.mark.parametrize("backend", DEVICES[1:])
 def test_a_failed_read_fails_the_pass_and_leaves_no_wrong_expert(path, tmp_path, backend):
     copy = shutil.copy2(path, tmp_path / "copy.gguf")
-    content, status = copy.read_bytes(), copy.stat()
     with load(copy, backend, experts=caches(0, 6, **IN_PIECES), rates=FAST_CPU) as runner:
         expected = next(logits_from(runner, [5]))
-        truncate(copy)
-        with pytest.raises(EngineError, match="was changed"):
+        with truncated(copy), pytest.raises(EngineError, match="was changed"):
             feed(runner, [5])
-        with copy.open("r+b") as file:
-            file.write(content)
-        os.utime(copy, ns=(status.st_atime_ns, status.st_mtime_ns))
         np.testing.assert_array_equal(next(logits_from(runner, [5])), expected)
 
 

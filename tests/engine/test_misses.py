@@ -21,7 +21,7 @@ from tests.engine.backends import (
     typical_error,
     worst_error,
 )
-from tests.engine.test_mixtures import RESIDENT, TOKENS, caches
+from tests.engine.test_mixtures import RESIDENT, TOKENS, caches, repeat_a_token
 
 # The link's first share: none, a part of down, all of down and a part of the others, and everything.
 SHARES = {
@@ -121,11 +121,7 @@ def test_the_cpu_leaves_out_the_experts_that_came_early(qwen):
 @pytest.mark.parametrize("backend", DEVICES[1:])
 def test_experts_that_stay_in_use_trade_places_with_idle_ones(qwen, backend):
     with load(qwen, backend, experts=caches(12, 26)) as runner:
-        answers, hits = [], []
-        for _ in range(12):
-            before = runner.expert_counts
-            answers.append(next(logits_from(runner, [5])))
-            hits.append(runner.expert_counts.since(before).hit_rates["A"])
+        answers, hits = repeat_a_token(runner, 12)
         # Those that left are whole, also for a pass that the host steers.
         feed(runner, TOKENS[:18])
         after = runner.logits(17)

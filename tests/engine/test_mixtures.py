@@ -1,7 +1,6 @@
 """Mixtures of experts: the same logits from every cache, and a cache that does what it says."""
 
 import json
-import os
 import shutil
 from dataclasses import replace
 
@@ -36,7 +35,7 @@ from tests.engine.backends import (
     worst_error,
 )
 from tests.engine.routing import beside_transformers
-from tests.engine.test_tiers import truncate
+from tests.engine.test_tiers import truncated
 from tests.support.hybrid_models import hybrid_model
 from tests.support.synthetic import write_without_choices
 from tests.support.tiny_models import VOCAB_SIZE
@@ -76,6 +75,16 @@ def run(path, backend, experts, **options):
     with load(path, backend, experts=experts, **options) as runner:
         count = 8 if backend == "emulated" else 50
         return prefill_then_decode(runner, TOKENS[:count], count // 2), runner.expert_counts
+
+
+def repeat_a_token(runner, times):
+    """Each pass's logits, and its hit rate in VRAM."""
+    answers, hits = [], []
+    for _ in range(times):
+        before = runner.expert_counts
+        answers.append(next(logits_from(runner, [5])))
+        hits.append(runner.expert_counts.since(before).hit_rates["A"])
+    return answers, hits
 
 
 @pytest.fixture(scope="module")
@@ -231,11 +240,7 @@ def test_a_chunk_evicts_nothing_that_it_has_yet_to_use_and_reads_ahead(tmp_path)
 @pytest.mark.parametrize("backend", ["cpu", GPU])
 def test_experts_that_stay_in_use_rise_to_the_device(qwen, backend):
     with load(qwen, backend, experts=caches(12, 6), jitter_us=200) as runner:
-        answers, hits = [], []
-        for _ in range(40):
-            before = runner.expert_counts
-            answers.append(next(logits_from(runner, [5])))
-            hits.append(runner.expert_counts.since(before).hit_rates["A"])
+        answers, hits = repeat_a_token(runner, 40)
     assert hits[0] < 0.7
     assert hits[-1] == 1
     np.testing.assert_array_equal(answers[-1], answers[0])
@@ -309,15 +314,10 @@ def test_experts_that_are_not_aligned_in_the_file(qwen, tmp_path, backend):
 @pytest.mark.parametrize("backend", ["cpu", GPU])
 def test_failed_read_fails_the_pass_and_leaves_no_wrong_expert(qwen, tmp_path, backend):
     path = shutil.copy2(qwen, tmp_path / "copy.gguf")
-    content, status = path.read_bytes(), path.stat()
     with load(path, backend, experts=CACHES["all three"]) as runner:
         expected = prefill_then_decode(runner, TOKENS[:20], 4)
-        truncate(path)
-        with pytest.raises(EngineError, match="was changed"):
+        with truncated(path), pytest.raises(EngineError, match="was changed"):
             feed(runner, TOKENS[:20])
-        with path.open("r+b") as file:
-            file.write(content)
-        os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
         np.testing.assert_array_equal(prefill_then_decode(runner, TOKENS[:20], 4), expected)
 
 

@@ -1,5 +1,6 @@
 """Where the weights live changes no bit of the logits, and a bad read never becomes a token."""
 
+import contextlib
 import os
 import shutil
 
@@ -113,6 +114,17 @@ def truncate(path):
     os.truncate(path, path.stat().st_size // 2)
 
 
+@contextlib.contextmanager
+def truncated(path):
+    """Afterwards the file is as it was, with its time of change."""
+    content, status = path.read_bytes(), path.stat()
+    truncate(path)
+    yield
+    with path.open("r+b") as file:
+        file.write(content)
+    os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
+
+
 def overwrite(path):
     with path.open("r+b") as file:
         file.seek(-5000, os.SEEK_END)
@@ -139,15 +151,10 @@ def test_file_changed_while_streaming_fails_the_pass(model, tmp_path, accident, 
 @pytest.mark.parametrize("backend", ["cpu", DEVICES[2]])
 def test_streaming_resumes_after_a_failed_read(model, tmp_path, backend):
     path = shutil.copy2(model.path, tmp_path / "copy.gguf")
-    content, status = path.read_bytes(), path.stat()
     with load(path, backend, tiers=PLACEMENTS["mixed"], cpu_share=50) as runner:
         expected = prefill_then_decode(runner, [1, 2, 3], 1)
-        truncate(path)
-        with pytest.raises(EngineError):
+        with truncated(path), pytest.raises(EngineError):
             feed(runner, [1, 2])
-        with path.open("r+b") as file:
-            file.write(content)
-        os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
         np.testing.assert_array_equal(prefill_then_decode(runner, [1, 2, 3], 1), expected)
 
 
