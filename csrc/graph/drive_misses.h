@@ -1,7 +1,5 @@
 #pragma once
 
-#include <utility>
-
 #include "graph/cpu_helper.h"
 #include "graph/guesser.h"
 
@@ -28,9 +26,6 @@ class DriveMisses {
   // Once the device has been told.
   void observe(int layer);
 
-  // Between passes.
-  double take_waited_seconds() { return std::exchange(waited_seconds_, 0); }
-
  private:
   void hold(int layer, std::span<const Pick> picks);
   bool start_reads();
@@ -48,7 +43,6 @@ class DriveMisses {
   Guesser guesser_;
   std::vector<int> row_of_place_;
   std::vector<int> waiting_, computed_;  // the layer's misses
-  double waited_seconds_ = 0;            // for the drive
 };
 
 }  // namespace ntx

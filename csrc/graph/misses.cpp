@@ -1,6 +1,7 @@
 #include "graph/misses.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "cpu/experts.h"
 #include "graph/schedule.h"

@@ -77,12 +77,12 @@ def run(path, backend, experts, **options):
         return prefill_then_decode(runner, TOKENS[:count], count // 2), runner.expert_counts
 
 
-def repeat_a_token(runner, times):
+def repeat_a_token(runner, times, token=5):
     """Each pass's logits, and its hit rate in VRAM."""
     answers, hits = [], []
     for _ in range(times):
         before = runner.expert_counts
-        answers.append(next(logits_from(runner, [5])))
+        answers.append(next(logits_from(runner, [token])))
         hits.append(runner.expert_counts.since(before).hit_rates["A"])
     return answers, hits
 
