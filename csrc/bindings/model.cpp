@@ -125,8 +125,8 @@ void bind_model(py::module_& module) {
   module.attr("LOADERS") = Loader::kLoaders;
   module.attr("MAX_SHARED_ROWS") = CpuHelper::kMaxRows;
   module.def("footprint", [](const Device& device, const Network& network, const Limits& limits,
-                             const MatrixLayout& embedding) {
-    const Footprint footprint = Model::footprint(device, network, limits, embedding);
+                             const MatrixLayout& embedding, size_t table_row_bytes) {
+    const Footprint footprint = Model::footprint(device, network, limits, embedding, table_row_bytes);
     return std::tuple(footprint.kv_cache, footprint.kv_spilled, footprint.workspace, footprint.host,
                       footprint.recurrent, footprint.recurrent_host, footprint.borrowed);
   });

@@ -13,7 +13,7 @@ constexpr int kLayersAhead = 8;
 }  // namespace
 
 Footprint Model::footprint(const Device& device, const Network& network, const Limits& limits,
-                           const MatrixLayout& embedding) {
+                           const MatrixLayout& embedding, size_t table_row_bytes) {
   const Sizes sizes(network, limits, device);
   const Demands& demands = sizes.demands;
   // A pass's description is held as it was built, in its slices if it has any, and where the device reads it.
@@ -23,10 +23,7 @@ Footprint Model::footprint(const Device& device, const Network& network, const L
                              ceil_div(limits.context, kPageSize) * sizeof(PageAddress) *
                              demands.groups.size();
   const LookUp* look_up = network.first<LookUp>();
-  const size_t ngram_bytes =
-      look_up
-          ? NgramTable::host_bytes(*look_up, network.width(look_up->out) / int(look_up->sizes.size()), limits)
-          : 0;
+  const size_t ngram_bytes = look_up ? NgramTable::host_bytes(*look_up, table_row_bytes, limits) : 0;
   return {sizes.state.device_bytes(),
           sizes.state.spilled_bytes(),
           sizes.own.end + Mixture::device_bytes(network, limits) + device.scratch_bytes(demands) +
@@ -181,7 +178,8 @@ SharedAttention Model::locate(Pass& pass, std::span<const Row> rows, float kv_sh
   state_.pages().gather(*executor_);
   state_.locate(pass, activations_.staging(), activations_.staged_pages());
   set_embeddings(pass, rows, embedder_.find(rows));
-  if (table_ && !pass.drafts) table_->start(pass, rows);
+  if (table_ && !pass.drafts)
+    std::ranges::copy(table_->start(pass, rows), std::back_inserter(pass.embeddings));
   if (recurrent_) {
     const bool begins_tree = rows[0].ancestors.empty();
     recurrent_->begin(pass, parent_slots(rows, pass.drafts), begins_tree);

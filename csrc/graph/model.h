@@ -42,7 +42,7 @@ struct StatePiece {
 class Model {
  public:
   static Footprint footprint(const Device& device, const Network& network, const Limits& limits,
-                             const MatrixLayout& embedding);
+                             const MatrixLayout& embedding, size_t table_row_bytes);
 
   Model(std::shared_ptr<Device> device, std::shared_ptr<Source> source, ModelLayout layout,
         const Progress& progress);
@@ -115,7 +115,8 @@ class Model {
   void run_in_slices(Pass& whole, std::span<const Row> rows, const PageTables& page_tables,
                      const DrawSource& draws, ResidualMeter* meter,
                      const std::function<void()>& between_layers);
-  std::vector<PassSlice> prepare_slices(std::span<const Row> rows, const PageTables& page_tables);
+  std::vector<PassSlice> prepare_slices(const Pass& whole, std::span<const Row> rows,
+                                        const PageTables& page_tables);
   // With `ends`, the steps are the head's.
   void run_slice(PassSlice& slice, std::span<const Program::Step> steps, bool ends,
                  const std::function<void()>& meanwhile);

@@ -35,7 +35,7 @@ std::vector<Row> rows_of(std::span<const Row> rows, RowRange slice) {
 struct Model::PassSlice {
   Activations::Origin origin;
   std::vector<Row> rows;
-  std::vector<const uint8_t*> embeddings;
+  std::vector<const uint8_t*> embeddings, table_rows;
   Pass pass;
   Program program;
 };
@@ -50,7 +50,7 @@ int Model::slice_rows_for(int rows) const {
   return std::clamp(ceil_div(rows, slices), shortest, limits.slice_rows);
 }
 
-std::vector<Model::PassSlice> Model::prepare_slices(std::span<const Row> rows,
+std::vector<Model::PassSlice> Model::prepare_slices(const Pass& whole, std::span<const Row> rows,
                                                     const PageTables& page_tables) {
   chain_.clear();
   state_.pages().gather(*executor_);
@@ -58,6 +58,8 @@ std::vector<Model::PassSlice> Model::prepare_slices(std::span<const Row> rows,
   Activations::Origin origin;
   // All at once, so that more of them share a request to the drive.
   const std::vector<const uint8_t*> embeddings = embedder_.find(rows);
+  const std::vector<const uint8_t*> table_rows =
+      table_ ? table_->start(whole, rows) : std::vector<const uint8_t*>();
   for (const RowRange range : cut_into_slices(rows, activations_.rows_at_once())) {
     std::vector<Row> own = rows_of(rows, range);
     Pass pass = build_pass(layout_, own, page_tables);
@@ -66,9 +68,12 @@ std::vector<Model::PassSlice> Model::prepare_slices(std::span<const Row> rows,
       recurrent_->begin(pass, parent_slots(own, false), own[0].ancestors.empty());
     if (recurrent_ && !slices.empty()) recurrent_->go_on(pass, parent_slots(own, false));
     activations_.start_at(origin);
-    const auto first = embeddings.begin() + range.first;
-    const PassSlice& added = slices.emplace_back(
-        PassSlice{origin, std::move(own), {first, first + range.count}, std::move(pass), bind_program(0)});
+    const auto part_of = [&](const std::vector<const uint8_t*>& all) {
+      const size_t each = all.size() / rows.size();
+      return std::vector(all.begin() + range.first * each, all.begin() + (range.first + range.count) * each);
+    };
+    const PassSlice& added = slices.emplace_back(PassSlice{
+        origin, std::move(own), part_of(embeddings), part_of(table_rows), std::move(pass), bind_program(0)});
     origin = {origin.row + range.count, origin.logit_row + int(added.pass.logit_rows.size())};
   }
   return slices;
@@ -79,8 +84,8 @@ void Model::run_slice(PassSlice& slice, std::span<const Program::Step> steps, bo
   Pass& pass = slice.pass;
   pass.embeddings.clear();
   if (Program::has<Embedding, TableRows>(steps)) set_embeddings(pass, slice.rows, slice.embeddings);
-  // There is room for the rows that one slice looks up.
-  if (Program::has<TableRows>(steps)) table_->start(pass, slice.rows);
+  if (Program::has<TableRows>(steps))
+    std::ranges::copy(slice.table_rows, std::back_inserter(pass.embeddings));
   activations_.start_at(slice.origin);
   mixture_->begin_slice({slice.origin.row, pass.size()});
   const SharedAttention attention(pass, sizes_.state, state_.pages(), nullptr, 0);
@@ -95,7 +100,7 @@ void Model::run_slice(PassSlice& slice, std::span<const Program::Step> steps, bo
 void Model::run_in_slices(Pass& whole, std::span<const Row> rows, const PageTables& page_tables,
                           const DrawSource& draws, ResidualMeter* meter,
                           const std::function<void()>& between_layers) {
-  std::vector<PassSlice> slices = prepare_slices(rows, page_tables);
+  std::vector<PassSlice> slices = prepare_slices(whole, rows, page_tables);
   mixture_->begin_pass(whole, false);
   for (PassSlice& slice : slices) run_slice(slice, slice.program.embedding(), false, [] {});
   observe(meter);

@@ -9,15 +9,15 @@ namespace {
 constexpr size_t kFewReads = 64;
 
 size_t stride_for(size_t row_bytes) { return round_up(row_bytes + kOverread, 16); }
-size_t most_wanted(const LookUp& op, const Limits& limits) { return limits.rows_at_once() * op.sizes.size(); }
+size_t most_wanted(const LookUp& op, const Limits& limits) { return limits.max_rows * op.sizes.size(); }
 
 }  // namespace
 
-size_t NgramTable::host_bytes(const LookUp& op, int row_width, const Limits& limits) {
-  constexpr size_t kBookkeeping = 64;
-  const size_t widest = sizeof(float) * row_width;
-  return most_wanted(op, limits) * (stride_for(widest) + kBookkeeping) +
-         RowReader::host_bytes(widest, most_wanted(op, limits)) + sizeof(int) * limits.kv_pages * kPageSize;
+size_t NgramTable::host_bytes(const LookUp& op, size_t row_bytes, const Limits& limits) {
+  constexpr size_t kBookkeeping = 96;  // for a wanted row, in `start` and `fetch`
+  return most_wanted(op, limits) * (stride_for(row_bytes) + kBookkeeping) +
+         RowReader::host_bytes(row_bytes, most_wanted(op, limits)) +
+         sizeof(int) * limits.kv_pages * kPageSize;
 }
 
 NgramTable::NgramTable(Device& device, Source& source, const ModelLayout& layout, const LookUp& op,
@@ -30,14 +30,15 @@ NgramTable::NgramTable(Device& device, Source& source, const ModelLayout& layout
       reader_(source, matrix_, most_wanted(op, layout.limits)),
       tokens_(layout.limits.kv_pages * kPageSize) {}
 
-void NgramTable::start(Pass& pass, std::span<const Row> rows) {
+std::vector<const uint8_t*> NgramTable::start(const Pass& pass, std::span<const Row> rows) {
   reading_ = {};  // which waits for that of a pass that was abandoned
   std::unordered_map<int, size_t> places;
   std::vector<int> wanted;
+  std::vector<const uint8_t*> addresses;
   const auto want = [&](int table_row) {
     const auto [place, is_new] = places.try_emplace(table_row, wanted.size());
     if (is_new) wanted.push_back(table_row);
-    pass.embeddings.push_back(staging_.data() + place->second * stride_);
+    addresses.push_back(staging_.data() + place->second * stride_);
   };
   for (size_t row = 0; row < rows.size(); ++row) {
     if (!op_.hashes()) {
@@ -62,6 +63,7 @@ void NgramTable::start(Pass& pass, std::span<const Row> rows) {
   const bool meanwhile = matrix_.rows_c() > 0 && wanted.size() > kFewReads;
   reading_ = std::async(meanwhile ? std::launch::async : std::launch::deferred,
                         [this, wanted = std::move(wanted)] { fetch(wanted); });
+  return addresses;
 }
 
 void NgramTable::await() {

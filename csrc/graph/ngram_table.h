@@ -11,12 +11,12 @@ namespace ntx {
 // Finds the rows that a pass's last few tokens hash to, in a table that is mostly too large for RAM.
 class NgramTable {
  public:
-  static size_t host_bytes(const LookUp& op, int row_width, const Limits& limits);
+  static size_t host_bytes(const LookUp& op, size_t row_bytes, const Limits& limits);
   NgramTable(Device& device, Source& source, const ModelLayout& layout, const LookUp& op,
              const Weights& weights);
 
-  // Adds addresses to the pass's embeddings. The rows are there after `await`.
-  void start(Pass& pass, std::span<const Row> rows);
+  // Returns addresses, the same number for each row. What they point to is there after `await`.
+  std::vector<const uint8_t*> start(const Pass& pass, std::span<const Row> rows);
   void await();
   // Slots count through the cache.
   void copy(std::span<const std::pair<int, int>> moves);

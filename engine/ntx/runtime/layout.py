@@ -5,6 +5,7 @@ from dataclasses import replace
 from ntx import _native
 from ntx.blocks.network import Network
 from ntx.blocks.operations import ABSENT, KvShape
+from ntx.blocks.weights import Use
 from ntx.gguf.file import GgufFile
 from ntx.gguf.tensor import TensorInfo
 from ntx.plan.experts import ExpertPlan
@@ -37,7 +38,8 @@ def footprint(device: _native.Device, network: Network, limits: Limits) -> Footp
     # The embedding's tier is not known yet, and it needs the most buffers in tier C.
     embedding = _matrix(network.embedding, Split(0, 0, network.embedding.rows))
     native = _native.Network(network.program)
-    *own, borrowed = _native.footprint(device, native, _limits(network, limits), embedding)
+    table_row_bytes = max((table.row_bytes for table in network.tensors(Use.TABLE)), default=0)
+    *own, borrowed = _native.footprint(device, native, _limits(network, limits), embedding, table_row_bytes)
     whole = replace(Footprint(*own), borrowed=borrowed)
     if limits.drops_for_context:
         return replace(whole, kv_spilled=0, kv_unplaced=whole.kv_spilled)
