@@ -98,10 +98,13 @@ def _of_a_mixture(paged: Case, half_of_the_rest: int) -> Iterator[Case]:
 
 
 def _of_a_family(preset: str, half_gib: int, layers: int = 0) -> Iterator[Case]:
-    case = Case(preset, preset, "q4_k_m", decode_tokens=32, layers=layers)
-    yield _deep(replace(case, vram=half_gib * GIB), f"{preset}-half")
+    case = _deep(Case("", preset, "q4_k_m", decode_tokens=32, layers=layers), f"{preset}-resident")
+    trained = presets()[preset][1].settings.get("context_length")
+    if isinstance(trained, int) and trained < case.context:
+        case = replace(case, context=trained, depths=(*case.depths[:-1], trained - PREFILL_TOKENS))
+    yield replace(case, name=f"{preset}-half", vram=half_gib * GIB)
     if not layers:  # the others fit 24 GiB
-        yield _deep(case, f"{preset}-resident")
+        yield case
 
 
 # The VRAM holds half of the weights, beside a short context and 1 GiB.

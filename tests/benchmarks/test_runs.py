@@ -15,7 +15,7 @@ from bench.agent import Session
 from bench.cases import CASES
 from bench.process import Outcome, run_watched, time_limit
 from bench.shapes import cut_blueprint
-from ntx.convert.synth import blueprint_of, imagined_network, write_random
+from ntx.convert.synth import blueprint_of, imagined_network, presets, write_random
 from ntx.errors import NtxError
 from ntx.families.qwen3moe import FAMILY
 from ntx.sizes import GIB, MIB
@@ -140,6 +140,13 @@ def test_a_program_finds_nothing_that_an_earlier_one_stored(tmp_path, monkeypatc
 
 def test_no_two_cases_have_one_name():
     assert len({case.name for case in CASES}) == len(CASES)
+
+
+def test_no_case_goes_beyond_its_models_context():
+    for case in (case for case in CASES if case.model in presets()):
+        blueprint = cut_blueprint(case.model, case.layers)
+        trained = blueprint.keys[f"{blueprint.family.name}.context_length"]
+        assert case.depths[-1] + case.decode_tokens < case.context <= trained, case.name
 
 
 @pytest.mark.parametrize(
