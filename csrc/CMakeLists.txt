@@ -28,7 +28,6 @@ add_library(
   cpu/recurrence.cpp cpu/pooling.cpp
   cpu/reference.cpp
   experts/cache.cpp
-  experts/cache_moves.cpp
   experts/division.cpp
   experts/landing.cpp
   experts/reader.cpp

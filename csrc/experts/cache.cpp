@@ -361,10 +361,11 @@ bool ExpertCache::has_arrived(int expert) const {
   return slot && (!slot->read || slot->read->done);
 }
 
-ExpertCache::Slot* ExpertCache::refuge_for(const Slot& on_device, Pool& pool) {
-  if (on_device.expert == kNobody || entries_[on_device.expert].slots[kInRam]) return nullptr;
-  Slot* refuge = weakest(kInRam, pool);
-  return refuge && worth(kInRam, *refuge) < usage_.chance(on_device.expert) ? refuge : nullptr;
+bool ExpertCache::has_room_on_device() const {
+  return std::ranges::any_of(pools_, [](const Pool& pool) {
+    return std::ranges::any_of(pool.slots[kOnDevice],
+                               [](const Slot& slot) { return !slot.closed && slot.expert == kNobody; });
+  });
 }
 
 bool ExpertCache::outranks(int expert, const Slot& on_device) const {
@@ -407,15 +408,17 @@ size_t ExpertCache::trade(Executor& executor) {
 size_t ExpertCache::promote(int expert) {
   if (tier(expert) != kInRam) return 0;
   Entry& entry = entries_[expert];
-  Slot *from = entry.slots[kInRam], *to = weakest(kOnDevice, *entry.pool);
+  Slot *from = entry.slots[kInRam], *to = weakest(kOnDevice, *entry.pool), *refuge = nullptr;
   if (!to || !outranks(expert, *to)) return 0;
 
   const size_t bytes = entry.pool->slot_bytes;
   entry.held[kInRam] = entry.held[kOnDevice] = true;
-  Slot* refuge = refuge_for(*to, *entry.pool);
-  const bool has_no_other_slot = to->expert != kNobody && !entries_[to->expert].slots[kInRam];
-  // Where RAM has room for all the rest, nothing is ever left to the drive.
-  if (!reads_drive_ && has_no_other_slot && (!refuge || worth(kInRam, *refuge) >= 0)) return 0;
+  if (to->expert != kNobody && !entries_[to->expert].slots[kInRam]) {
+    refuge = weakest(kInRam, *entry.pool);
+    if (refuge && worth(kInRam, *refuge) >= usage_.chance(to->expert)) refuge = nullptr;
+    // Where RAM has room for all the rest, nothing is ever left to the drive.
+    if (!reads_drive_ && (!refuge || worth(kInRam, *refuge) >= 0)) return 0;
+  }
   if (refuge) {
     link_.copy("demotion", refuge->data, to->data, bytes);
     assign(kInRam, *refuge, to->expert);

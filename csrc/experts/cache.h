@@ -54,17 +54,10 @@ class ExpertCache {
   void choose_trades(std::vector<int> experts, size_t most);
   // The next two that were chosen trade places on the executor's queue. Returns 0 if none are left.
   size_t trade(Executor& executor);
-  // The same on the link during a pass, for which see cache_moves.cpp. Before it, with the link idle. Returns
-  // those that are only having a slot emptied.
-  std::vector<int> plan_moves(std::vector<int> experts, size_t most);
-  // Another thread may have the cache meanwhile. Returns the bytes.
-  size_t send_moves();
-  // After that pass; or, with the link idle, after one that was abandoned.
-  void finish_moves();
-  void cancel_moves();
   // Between passes, and just before the Loans move: the least likely experts go with the slots that are lent.
   void lend(Executor& executor, Borrower borrower, int loans);
   bool all_on_device() const { return on_device_ == int(entries_.size()); }
+  bool has_room_on_device() const;
   // The experts that have come to a slot or left one since the last call.
   std::vector<int> take_moved();
   bool reads_drive() const { return reads_drive_; }
@@ -77,7 +70,7 @@ class ExpertCache {
     int expert = kNobody;
     Link::Ticket filled = 0, copied = 0;        // the last copies into it and out of it
     std::shared_ptr<ExpertReader::Order> read;  // not yet awaited
-    bool closed = false;                        // its memory is a borrower's, or a move's
+    bool closed = false;                        // its memory is a borrower's
     bool adjoins = false;                       // the slot before it, within one pinned range
   };
   // The weakest of a level's slots, as they were a few choices ago. Going through all of them for each read
@@ -107,11 +100,6 @@ class ExpertCache {
     int mirrored = kNobody;  // for a long pass: the expert whose weights `in_ram` has while it is closed
   };
 
-  struct Move {
-    Slot *from, *to;
-    ExpertTier tier;  // of `to`
-  };
-
   void hand_over(ExpertTier from, Slot* closing, Slot* opening);
   bool review_read(Slot& slot, bool same_layer);
   void release_all();
@@ -120,8 +108,6 @@ class ExpertCache {
   void assign(ExpertTier tier, Slot& slot, int expert);
   void note_move(int expert);
   bool outranks(int expert, const Slot& on_device) const;
-  // The slot in RAM for an expert that leaves the device, unless it has one or is not worth one.
-  Slot* refuge_for(const Slot& on_device, Pool& pool);
   size_t held_in_ram() const;  // bytes
   float worth_in_ram(int expert) const;
   float worth(ExpertTier tier, const Slot& slot) const;
@@ -149,7 +135,6 @@ class ExpertCache {
   std::vector<int> held_, moved_;
   std::vector<Slot*> reading_;
   std::deque<std::pair<int, Slot*>> trades_;  // an expert in RAM, and the slot that it is to take
-  std::vector<Move> moves_;
   size_t bytes_read_ = 0;
   bool reads_drive_ = false;
   Prospect prospect_;

@@ -1,7 +1,6 @@
 #include "graph/drive_misses.h"
 
 #include <algorithm>
-#include <utility>
 
 #include "cpu/experts.h"
 
@@ -80,9 +79,11 @@ void DriveMisses::await_any() {
   const auto has_arrived = [&](int expert) { return cache_.has_arrived(expert); };
   if (std::ranges::any_of(waiting_, has_arrived)) return;
   require(cache_.has_slot_in_ram(waiting_[0]), "a read finds a slot");
+  const double began_at = host_stamp()();
   for (Spinner spinner; std::ranges::none_of(waiting_, has_arrived); spinner.pause()) {
     if (spinner.turns() > kTurnsForRead) cache_.in_ram(waiting_[0], true);
   }
+  waited_seconds_ += host_stamp()() - began_at;
 }
 
 void DriveMisses::compute_arrived(cpu::Multiplier& multiplier, const HostLayer& layer,

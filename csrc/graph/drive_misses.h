@@ -1,5 +1,7 @@
 #pragma once
 
+#include <utility>
+
 #include "graph/cpu_helper.h"
 #include "graph/guesser.h"
 
@@ -26,6 +28,9 @@ class DriveMisses {
   // Once the device has been told.
   void observe(int layer);
 
+  // Between passes.
+  double take_waited_seconds() { return std::exchange(waited_seconds_, 0); }
+
  private:
   void hold(int layer, std::span<const Pick> picks);
   bool start_reads();
@@ -43,6 +48,7 @@ class DriveMisses {
   Guesser guesser_;
   std::vector<int> row_of_place_;
   std::vector<int> waiting_, computed_;  // the layer's misses
+  double waited_seconds_ = 0;            // for the drive
 };
 
 }  // namespace ntx

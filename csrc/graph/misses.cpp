@@ -1,7 +1,6 @@
 #include "graph/misses.h"
 
 #include <algorithm>
-#include <utility>
 
 #include "cpu/experts.h"
 #include "graph/schedule.h"

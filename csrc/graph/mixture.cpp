@@ -96,7 +96,6 @@ Mixture::~Mixture() {
 
 void Mixture::settle() {
   link_.queue().synchronize();
-  cache_.cancel_moves();
   if (landing_) landing_->settle();
 }
 

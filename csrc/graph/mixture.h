@@ -100,7 +100,6 @@ class Mixture {
   void list_moved_experts();
   void run_picked();
   void review_picks();
-  size_t moves_in(double seconds) const;
   void trade_experts();
   void note_routes();
   bool sweeps() const;
@@ -160,9 +159,6 @@ class Mixture {
   int pass_rows_ = 0;
   bool serves_misses_ = false, is_reviewed_ = false;
   double began_at_ = 0, trading_seconds_ = 0;
-  // Beside a drive: the misses that may rise during the next pass, and how long the last one took.
-  std::vector<int> risers_;
-  double pass_seconds_ = 0;
   bool picked_ = false;      // in the pass under way, the device finds its experts by itself
   std::vector<Wave> early_;  // sent during the layer or slice before
 

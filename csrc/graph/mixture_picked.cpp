@@ -1,7 +1,6 @@
 // Short passes in which the device finds its experts by itself. The calling thread has no part in any layer,
 // and learns the routes afterwards.
 #include <algorithm>
-#include <utility>
 
 #include "graph/mixture.h"
 
@@ -11,8 +10,6 @@ namespace {
 constexpr size_t kMostSingleUploads = 64;
 // Experts trade places while the host prepares the next pass, and for a small part of a pass's time beyond.
 constexpr double kGapSeconds = 150e-6, kTradingShare = 0.05;
-// Beside a drive the link is idle, and they move during this part of a pass.
-constexpr double kMovingShare = 0.25;
 constexpr ListedExpert kLeftToCpu{{}, {}, {}, {}, true};
 
 }  // namespace
@@ -42,12 +39,9 @@ bool Mixture::begin_pass(Pass& pass, bool has_helper) {
   const bool can_serve = rows_ <= most_served_rows_ && (has_helper || !helper_) && pass_layers_.count > 0;
   picked_ = rows_ <= most_picked_rows_ && (cache_.all_on_device() || can_serve);
   pass.serves_misses = serves_misses_ = picked_ && !cache_.all_on_device();
-  if (serves_misses_ && drive_misses_) {
-    // The helper's thread may not call the driver, as it would to wait for a copy.
-    link_.wait_on_host(link_.latest());
-    if (!pass.drafts) risers_ = cache_.plan_moves(std::move(risers_), moves_in(kMovingShare * pass_seconds_));
-  }
   if (picked_) list_moved_experts();
+  // The helper's thread may not call the driver, as it would to wait for a copy.
+  if (serves_misses_ && drive_misses_) link_.wait_on_host(link_.latest());
   if (serves_misses_) misses_->begin_pass(executor_, pass_layers_, rows_), began_at_ = host_stamp()();
   return picked_;
 }
@@ -95,9 +89,7 @@ void Mixture::run_picked() {
 
 // The last layer and the head hide the review, which would lengthen the gap between passes.
 void Mixture::follow_pass() {
-  if (!serves_misses_) return;
-  counts_.link_bytes += int64_t(cache_.send_moves());
-  if (misses_->follow_pass()) review_picks();
+  if (serves_misses_ && misses_->follow_pass()) review_picks();
 }
 
 void Mixture::fetch_routes() {
@@ -114,7 +106,7 @@ void Mixture::end_pass() {
     counts_.cpu_bytes += traffic.cpu_bytes, counts_.link_bytes += traffic.link_bytes;
   }
   if (!is_reviewed_) review_picks();
-  if (serves_misses_) drive_misses_ ? cache_.finish_moves() : trade_experts();
+  if (serves_misses_) trade_experts();
 }
 
 void Mixture::check_reads() {
@@ -137,19 +129,14 @@ void Mixture::review_picks() {
     note_routes();
   }
   if (!serves_misses_) return;
-  const double seconds = host_stamp()() - began_at_;
-  if (drive_misses_) {
-    risers_.insert(risers_.end(), missed.begin(), missed.end());
-    if (pass_layers_.first == 0) pass_seconds_ = seconds;
-    return;
-  }
-  trading_seconds_ = lesser(0.0, trading_seconds_) + kGapSeconds + kTradingShare * seconds;
-  cache_.choose_trades(std::move(missed), moves_in(greater(0.0, trading_seconds_)));
-}
-
-size_t Mixture::moves_in(double seconds) const {
-  const ExpertShape shape(experts_, sets_[pass_layers_.first] * experts_.experts);
-  return size_t(std::ceil(seconds / divider_.link_seconds(shape.slot_bytes())));
+  double seconds = host_stamp()() - began_at_;
+  // A trade spares the drive nothing, unless it fills an empty slot.
+  if (drive_misses_) seconds -= drive_misses_->take_waited_seconds() * !cache_.has_room_on_device();
+  const double allowed = kGapSeconds + kTradingShare * seconds;
+  trading_seconds_ = lesser(0.0, trading_seconds_) + allowed;
+  const int first = sets_[pass_layers_.first] * experts_.experts;
+  const double each = divider_.link_seconds(ExpertShape(experts_, first).slot_bytes());
+  cache_.choose_trades(std::move(missed), size_t(std::ceil(greater(0.0, trading_seconds_) / each)));
 }
 
 void Mixture::trade_experts() {

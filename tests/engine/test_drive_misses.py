@@ -96,18 +96,6 @@ def test_displaced_experts_reach_ram_whole(path, backend):
 
 
 @pytest.mark.parametrize("backend", DEVICES[1:])
-def test_a_pass_that_fails_while_experts_move_loses_no_slot(path, tmp_path, backend):
-    copy = shutil.copy2(path, tmp_path / "copy.gguf")
-    with load(copy, backend, experts=caches(12, 4, predicted=0), rates=FAST_CPU) as runner:
-        expected, _ = repeat_a_token(runner, 2)
-        with truncated(copy), pytest.raises(EngineError, match="was changed"):
-            feed(runner, [9])
-        answers, hits = repeat_a_token(runner, 24)
-    assert hits[-1] == 1
-    assert worst_error(np.array(answers), np.array(expected[:1] * 24)) < INT8_TOLERANCE
-
-
-@pytest.mark.parametrize("backend", DEVICES[1:])
 def test_a_failed_read_fails_the_pass_and_leaves_no_wrong_expert(path, tmp_path, backend):
     copy = shutil.copy2(path, tmp_path / "copy.gguf")
     with load(copy, backend, experts=caches(0, 6, **IN_PIECES), rates=FAST_CPU) as runner:
