@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import random
 import sys
 import time
@@ -22,7 +23,8 @@ from ntx.text.tokenizer import Tokenizer
 _NAME = "timed"
 _WARMING_TOKENS = 8
 _CHUNK = 8192
-_CLOSE_FIT = 64 * MIB
+_FIRST_OVERHEAD, _CLOSE_FIT = 2200 * MIB, 128 * MIB  # of VRAM: beside its cache, and unused
+_SPARE_CPUS = 3  # with fewer, its workers sleep between layers instead of spinning
 
 
 def takes(case: Case) -> bool:
@@ -35,20 +37,25 @@ def measure(program: Path, case: Case, model: Path) -> dict[str, Any]:
     """The best decode and the best prefill of its loads. Each load's peak VRAM sizes the next one's cache."""
     if not case.vram:
         return _best([_load(program, case, model, ["--moe-strategy", "fused"])])
-    threads = case.threads or default_threads()
+    vram, loads = case.vram, list[dict[str, Any]]()
+    threads = max(1, min(case.threads or default_threads(), len(os.sched_getaffinity(0)) - _SPARE_CPUS))
     # Without these rates, `hybrid` does not balance the CPU against the link.
     run_watched([program, "bench", "bw", "--model", model, "--cpu-threads", threads], model, None)
-    cache, loads = case.vram // 2, list[dict[str, Any]]()
-    for strategy in ("offload", "hybrid", "offload"):
-        if len(loads) == 2 and 0 <= case.vram - loads[0]["peak_vram"] < _CLOSE_FIT:
-            break
+
+    def load(strategy: str) -> None:
+        overhead = loads[-1]["peak_vram"] - loads[-1]["cache"] if loads else _FIRST_OVERHEAD
+        cache = vram - overhead - _CLOSE_FIT // 2
         flags = ["--moe-strategy", strategy, "--moe-cache-mem", f"{cache // MIB}MiB"]
-        flags += ["--moe-cpu-threads", str(threads), "--embed-weights", "host"]
-        loads.append(_load(program, case, model, flags))
-        cache += case.vram - loads[-1]["peak_vram"] - _CLOSE_FIT // 2
-    if not (fitting := [load for load in loads if load["peak_vram"] <= case.vram]):
-        raise NtxError("FreeToken does not fit the budget.")
-    return _best(fitting) | {"loads": loads}
+        flags += ["--moe-cpu-threads", str(threads), "--embed-weights", "host", "--moe-prefill-hit-d2d"]
+        loads.append(_load(program, case, model, flags) | {"strategy": strategy, "cache": cache})
+
+    for strategy in ("offload", "hybrid"):
+        load(strategy)
+    fastest = max(loads, key=lambda each: each["decode_tok_s"])
+    if not 0 <= vram - fastest["peak_vram"] <= _CLOSE_FIT:
+        load(fastest["strategy"])
+    # As for llama.cpp, a last load that exceeds the budget counts all the same.
+    return _best([each for each in loads if each["peak_vram"] <= vram] + loads[-1:]) | {"loads": loads}
 
 
 def _best(loads: list[dict[str, Any]]) -> dict[str, Any]:
@@ -63,6 +70,8 @@ def _load(program: Path, case: Case, model: Path, flags: list[str]) -> dict[str,
     outcome = run_watched(
         [sys.executable, "-m", "bench.freetoken", model, *sizes, "--", *server], model, None
     )
+    if "no `ft bench bw` row" in outcome.log:  # which exits with 0 even if it fails
+        raise NtxError("FreeToken has no measured rates, so it would not run at its best.")
     return {**json.loads(outcome.stdout), "flags": " ".join(flags), "peak_vram": outcome.peak_vram}
 
 

@@ -16,6 +16,7 @@ NARROW, WIDE = 512, 2048  # micro-batches: the first leaves more VRAM for weight
 WIDER = (4096, 8192, 16384)  # a mixture's long prompts are faster still
 _KV_VALUE_BYTES = {"f16": 2, "q8_0": 34 / 32}
 _CACHE_STEP = 64 * MIB
+_OF_A_LAYER = (*EVERY_PASS, Use.ROUTED, Use.VECTOR)
 
 
 @dataclass(frozen=True)
@@ -59,13 +60,16 @@ def settings_for(case: Case, network: Network, strategy: Strategy, overhead: int
 
 def _layer_bytes(case: Case, network: Network) -> list[int]:
     """Of each layer's weights and state."""
-    program, weights, sizes = network.program, network.by_layer(*EVERY_PASS, Use.ROUTED, Use.VECTOR), []
+    program, weights, sizes = network.program, network.by_layer(*_OF_A_LAYER), []
     for index, (start, end) in enumerate(itertools.pairwise(program.layer_starts)):
-        shapes = (
-            program.groups[step.group] for step in program.operations[start:end] if isinstance(step, Attend)
+        steps = (step for step in program.operations[start:end] if isinstance(step, Attend))
+        shapes = (program.groups[step.group] for step in steps if not step.only_reads)
+        values = sum(
+            at.token_values * min(case.context, at.window + NARROW if at.window else case.context)
+            for at in shapes
         )
-        values = sum(2 * shape.kv_heads * shape.head_size for shape in shapes) * case.context
-        sizes.append(round(values * _KV_VALUE_BYTES[case.kv_type]) + total_bytes(weights[index]))
+        # A layer that runs again has no weights of its own.
+        sizes.append(round(values * _KV_VALUE_BYTES[case.kv_type]) + total_bytes(weights.get(index, ())))
     return sizes
 
 
@@ -79,16 +83,18 @@ def _place(case: Case, network: Network, strategy: Strategy, room: int | None) -
 
     # Each way leaves the first layers in RAM, or a part of each of them.
     parts = network.by_layer(Use.ROUTED if network.experts else Use.FEED_FORWARD)
-    movable = layers if strategy.way == "ngl" else [total_bytes(parts.get(at, ())) for at in range(count)]
+    movable = [0 if strategy.way == "ngl" else total_bytes(parts.get(at, ())) for at in range(count)]
     if strategy.way == "cache":
         cache = min(room - whole + sum(movable), sum(movable)) // _CACHE_STEP * _CACHE_STEP
         if cache > 0:
             flags = ["-cmoe", "--moe-cache-mib", cache // MIB, "--moe-cache-cpu-share", strategy.cpu_share]
             return Settings([*everything, *map(str, flags)], whole - sum(movable) + cache)
     else:
-        for moved in range(count + 1):
-            if (held := whole - sum(movable[:moved])) <= room:
-                if strategy.way == "ngl":
-                    return Settings(["-ngl", str(count + beyond - moved)], held)
-                return Settings([*everything, f"-{strategy.way}", str(moved)], held)
+        in_file = list(network.by_layer(*_OF_A_LAYER))
+        # Whole layers go only once all the parts have.
+        steps = [(0, moved) for moved in range(count + 1)] + [(gone + 1, count) for gone in range(count)]
+        for gone, moved in steps:
+            if (held := whole - sum(layers[:gone]) - sum(movable[gone:moved])) <= room:
+                way = [f"-{strategy.way}", str(sum(at < moved for at in in_file))]
+                return Settings(["-ngl", str(count + beyond - gone), *way * (strategy.way != "ngl")], held)
     raise NtxError(f"With {strategy.way}, llama.cpp does not fit the budget.")

@@ -103,7 +103,7 @@ def test_the_second_peer_gets_both_its_strategies_with_a_full_budget(tmp_path, m
     monkeypatch.setattr(freetoken, "run_watched", run_watched)
     named = {case.name: case for case in CASES}
     found = freetoken.measure(tmp_path, named["qwen3-moe"], tmp_path)
-    assert (found["decode_tok_s"], found["prefill_tok_s"]) == (3161, 3160)
+    assert (found["decode_tok_s"], found["prefill_tok_s"]) == (3129, 3128)
     assert [freetoken.takes(named[at]) for at in ("qwen3-moe", "qwen3-moe-disk", "ram")] == [
         True,
         False,

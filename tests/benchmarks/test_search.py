@@ -12,9 +12,10 @@ from bench.__main__ import _earlier_trials
 from bench.cases import CASES
 from bench.journal import LOADS
 from bench.llama_search import Search
-from bench.llama_settings import Strategy, settings_for
+from bench.llama_settings import Strategy, placements, settings_for
 from bench.process import Outcome
-from ntx.convert.synth import imagined_file
+from bench.shapes import cut_blueprint
+from ntx.convert.synth import imagined_file, imagined_network
 from ntx.errors import NtxError
 from ntx.families.description import read_network
 from ntx.gguf.file import GgufFile
@@ -167,4 +168,28 @@ def test_whole_layers_take_their_kv_cache_along():
     by_layers = settings_for(NAMED["ram"], network, Strategy("ngl", 16), 1000 * MIB)
     assert by_layers.flags[-2:] == ["-ngl", "46"]
     with pytest.raises(NtxError, match="does not fit"):
-        settings_for(replace(NAMED["ram-deep"], vram=12 * GIB), network, Strategy("ncffn", 16), 0)
+        settings_for(replace(NAMED["ram-deep"], vram=12 * GIB), network, Strategy("ncffn", 16), 12 * GIB)
+
+
+def settings_of(name, overhead=GIB):
+    case = NAMED[name]
+    network = imagined_network(cut_blueprint(case.model, case.layers), case.quant)
+    return [settings_for(case, network, each, overhead) for each in placements(case, network, 16)]
+
+
+@pytest.mark.parametrize("name", [name for name in NAMED if name.endswith("-half")])
+def test_every_way_fills_a_familys_budget(name):
+    for settings in settings_of(name):
+        assert 0.7 < (settings.held + GIB) / NAMED[name].vram <= 1
+
+
+def test_whole_layers_leave_where_the_context_alone_is_too_large():
+    (settings,) = settings_of("ministral-3-8b-half")
+    flags = dict(itertools.pairwise(settings.flags))
+    assert flags["-ncffn"] == "34" and 0 < int(flags["-ngl"]) < 34
+
+
+def test_a_window_keeps_few_keys():
+    """llama.cpp's peak was 25.2 GiB, with 2 GiB of logits and its other buffers."""
+    (settings,) = settings_of("gemma-4-31b-resident")
+    assert 20 * GIB < settings.held < 23 * GIB
