@@ -3,18 +3,19 @@
 import itertools
 from collections.abc import Iterable
 
-from ntx.blocks.operations import Compute, Convolve, Delta
+from ntx.blocks.operations import Compute, Convolve, Delta, KvShape
 from ntx.blocks.weights import Use
 from ntx.plan.host import Rates
 from ntx.plan.loans import at_depth, during_pass
 from ntx.plan.placement import as_used
 from ntx.plan.plan import Plan
-from ntx.plan.speed import is_in_slices, state_reads
+from ntx.plan.speed import is_in_slices, kernel_count, state_reads
 
 # Of attention, beside products with weights. Those a GeForce takes as integers, which is faster than halves.
 _ON_A_CPU, _ON_A_GEFORCE = 0.5, 0.7
 _ON_OTHER_CARDS = {False: 0.95, True: 0.72}  # by whether keys are quantised
-_IN_SLICES = 0.6  # of the speed for smaller heads
+_IN_SLICES, _BIASED = 0.6, 0.3  # of the speed for smaller heads, and for those without a bias by distance
+_KERNEL_SECONDS = 10e-6  # in which a GPU fills and drains
 _PASS_EFFICIENCY = 0.85  # the rest goes to norms, conversions and the host
 # On a GPU, a long pass pads each expert's rows to a tile, and waits in each layer for the host to group them.
 _PADDING_ROWS = 32
@@ -55,13 +56,13 @@ def _slice_seconds(plan: Plan, rates: Rates, products: float, start: int, end: i
         * (state.readers or state.heads)
         * state.head_size
         * state.seen((start + end) / 2)
-        / (_IN_SLICES if is_in_slices(plan, state) else 1)
+        / _kind_efficiency(plan, state)
         for state, layers in network.states.items()
     )
     multiplying = rows * (weights + attended / _attention_efficiency(plan)) / products
     computing = max(multiplying, sum(tiers.values()) / rates.compute) / _PASS_EFFICIENCY
     if plan.host.gpu:
-        computing += rows * _row_seconds(plan, rates)
+        computing += rows * _row_seconds(plan, rates) + kernel_count(plan) * _KERNEL_SECONDS
     over_link = (tiers["B"] + tiers["C"]) / rates.link if rates.link else 0
     if plan.experts and plan.host.gpu:
         chosen = routed * network.active_experts / network.experts / products / _PASS_EFFICIENCY
@@ -73,6 +74,12 @@ def _slice_seconds(plan: Plan, rates: Rates, products: float, start: int, end: i
                 0, between_experts - network.routed_layers * plan.experts.transit_bytes / rates.link
             )
     return max(computing, over_link)
+
+
+def _kind_efficiency(plan: Plan, state: KvShape) -> float:
+    if plan.host.gpu and state.biased:
+        return _BIASED
+    return _IN_SLICES if is_in_slices(plan, state) else 1
 
 
 def _attention_efficiency(plan: Plan) -> float:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ntx.blocks.operations import Attend, Compute, Experts, KvShape, Route
+from ntx.blocks.operations import Attend, Compute, Experts, Formula, KvShape, Route
 from ntx.plan.host import Contention, Rates
 from ntx.plan.loans import at_depth
 from ntx.plan.placement import multiplied_matrices, total_bytes
@@ -103,7 +103,7 @@ def _weight_seconds(
     if plan.host.gpu:
         # Formats of few bits take longer to unpack than to read.
         rate = min(rates.compute * _KERNEL_EFFICIENCY, rates.kernels or math.inf)
-        seconds["compute"] = sum(tiers.values()) / rate + _kernels(plan) * _KERNEL_SECONDS
+        seconds["compute"] = sum(tiers.values()) / rate + kernel_count(plan) * _KERNEL_SECONDS
     if single and not plan.host.gpu:
         seconds["compute"] = sum(tiers.values()) / single.cpu / _CPU_EFFICIENCY
     beside_cpu = seconds["compute"] / 2 + attention + len(plan.network.layers) * _SHARED_LAYER_SECONDS
@@ -131,7 +131,8 @@ def _weight_seconds(
     return seconds
 
 
-def _kernels(plan: Plan) -> float:
+def kernel_count(plan: Plan) -> float:
+    """Of a pass on a GPU. A kernel of several long steps counts for as many."""
     operations = plan.network.own(object)
     chained = sum(
         isinstance(first, Compute) and isinstance(second, Compute) and first.parts == second.parts
@@ -140,7 +141,10 @@ def _kernels(plan: Plan) -> float:
     in_slices = sum(
         is_in_slices(plan, plan.network.program.groups[at.group]) for at in plan.network.own(Attend)
     )
-    return sum(_KERNELS.get(type(each), 1) for each in operations) - chained + in_slices * _IN_SLICES_KERNELS
+    mixes = (each.operands for each in plan.network.own(Compute) if each.formula == Formula.DEPTH_MIX)
+    earlier_vectors = sum(run.size // operands[0].size for operands in mixes for run in operands[3:])
+    launches = sum(_KERNELS.get(type(each), 1) for each in operations) - chained
+    return launches + in_slices * _IN_SLICES_KERNELS + earlier_vectors
 
 
 def roofline(
