@@ -51,6 +51,8 @@ NTX_INLINE float sigmoid(float x) {
   return 1 / (1 + expf(-x));
 #endif
 }
+// By comparing, which keeps NaN.
+NTX_INLINE float squared_relu(float x) { return x < 0 ? 0 : x * x; }
 NTX_INLINE float silu(float x) { return x * sigmoid(x); }
 NTX_INLINE float softplus(float x) { return x > 20 ? x : log1pf(expf(x)); }
 

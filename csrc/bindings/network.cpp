@@ -64,7 +64,7 @@ void read(py::handle from, Heads& to) {
 
 void read(py::handle from, Project& to) {
   NTX_READ(name), NTX_READ(input), NTX_READ(up), NTX_READ(norm), NTX_READ(clamped), NTX_READ(targets);
-  NTX_READ(share_rank), NTX_READ(heads), NTX_READ(silu);
+  NTX_READ(share_rank), NTX_READ(heads), NTX_READ(silu), NTX_READ(squared_relu);
 }
 
 void read(py::handle from, Attend& to) {

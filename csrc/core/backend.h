@@ -87,7 +87,8 @@ struct Input {
   int total_outputs = 0;
   bool clamped = false;  // see kGateLimit
   ByHead by_head = {};   // if set, `width` is a head's
-  bool silu = false;     // silu(values), without an `up`
+  // One of these functions of the values, without an `up` or a `norm`.
+  bool silu = false, squared_relu = false;
 };
 
 // Some rows of one matrix, times the input.

@@ -251,7 +251,7 @@ struct RowWork {
         return team.set(out, count,
                         [&](int i) { return silu(lesser(x[i], a)) * greater(lesser(y[i], a), -a); });
       case Formula::kSquaredRelu:
-        return team.set(out, count, [&](int i) { return x[i] < 0 ? 0 : x[i] * x[i]; });
+        return team.set(out, count, [&](int i) { return squared_relu(x[i]); });
       case Formula::kClip: {
         if (x) team.set(out, count, [&](int i) { return out[i] * x[i]; });
         const float length = sqrtf(team.sum(count, [&](int i) { return out[i] * out[i]; }));

@@ -59,6 +59,8 @@ void Multiplier::prepare(const Input& input, int from, int first, const Activati
     kernels_.gate(input.values + offset, input.up + offset, to.width, input.clamped, to.values);
   } else if (input.silu) {
     std::transform(input.values + offset, input.values + offset + to.width, to.values, silu);
+  } else if (input.squared_relu) {
+    std::transform(input.values + offset, input.values + offset + to.width, to.values, squared_relu);
   } else if (input.norm) {
     rms_norm(input.values + offset, input.norm, to.width, input.norm_epsilon, to.values);
   } else {

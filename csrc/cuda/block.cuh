@@ -52,6 +52,13 @@ __device__ __forceinline__ bool arrive_last(unsigned* counter, int blocks) {
   return true;
 }
 
+__device__ __forceinline__ float4 load_four(const float* from) {
+  return *reinterpret_cast<const float4*>(from);
+}
+__device__ __forceinline__ float dot(float4 a, float4 b) {
+  return fmaf(a.x, b.x, fmaf(a.y, b.y, fmaf(a.z, b.z, a.w * b.w)));
+}
+
 // The inputs from `first` on, gated or scaled by the norm's weights. Returns the sum of their raw squares.
 // Dividing by the RMS is left to the end of the product, so that one pass over the row is enough.
 template <int Count>
@@ -82,6 +89,9 @@ __device__ __forceinline__ float load_inputs(const InputView& input, int row, in
     values[4 * i + 1] = finish(raw[i].y, by[i].y);
     values[4 * i + 2] = finish(raw[i].z, by[i].z);
     values[4 * i + 3] = finish(raw[i].w, by[i].w);
+  }
+  if (input.squared_relu) {
+    NTX_UNROLL for (float& value : values) value = squared_relu(value);
   }
   return squares;
 }

@@ -23,6 +23,14 @@ constexpr size_t kListStep = 32;
 // Experts are narrow, so the room for fragments holds several of their rows for each of the pass's.
 int scale_count(const Demands& demands) { return 8 * round_up(demands.max_rows, 128); }
 
+// So few rows of floats are a tile or two of a GEMM, which would leave the card idle.
+bool is_like_a_router(const InputView& input, int total_outputs, const Product& product) {
+  constexpr int kMostOutputs = 64;
+  const bool is_plain = !input.up && !input.silu && !input.squared_relu && !input.chosen;
+  return product.type == WeightType::F32 && total_outputs <= kMostOutputs && is_plain &&
+         !product.accumulate && product.scale == 1;
+}
+
 size_t description_bytes(const Demands& demands) {
   const size_t row = demands.rotations * sizeof(Rotation) + (1 + demands.table_rows) * sizeof(void*) +
                      sizeof(int) + sizeof(float) + kMaskWords * sizeof(uint32_t);
@@ -252,7 +260,8 @@ void CudaExecutor::set_input(const Input& input) {
             input.width,
             input.norm_epsilon,
             input.clamped,
-            input.silu};
+            input.silu,
+            input.squared_relu};
   total_outputs_ = input.total_outputs;
   by_head_ = input.by_head;
   image_ready_ = false;
@@ -267,6 +276,13 @@ void CudaExecutor::multiply(std::span<const Product> products) {
   std::vector<Product> for_integers, for_gemm[2];  // of halves, and of bytes
   for (const Product& product : products) {
     require(reinterpret_cast<uintptr_t>(product.weights) % 16 == 0, "weights on the GPU are 16-byte aligned");
+    if (is_like_a_router(input_, total_outputs_, product)) {
+      const Router router{input_.norm, reinterpret_cast<const float*>(product.weights), product.bias,
+                          product.out, input_.norm_epsilon};
+      launch_route(stream_, input_.rows, input_.values, input_.width, product.rows, product.out_stride,
+                   {&router, 1});
+      continue;
+    }
     const bool quantized = block_shape(product.type).quantized();
     const bool integers = quantized && input_.rows <= kFewRows && !demands_.exact;
     (integers ? for_integers : for_gemm[quantized && card_.prefers_bytes]).push_back(product);
@@ -304,7 +320,7 @@ void CudaExecutor::collect(Flag flag, std::span<const Transfer> transfers) {
 }
 
 void CudaExecutor::route(const float* values, int width, int experts, std::span<const Router> routers) {
-  launch_route(stream_, pass_.row_count, values, width, experts, routers);
+  launch_route(stream_, pass_.row_count, values, width, experts, experts, routers);
 }
 
 void CudaExecutor::combine(const Combination& combination) {

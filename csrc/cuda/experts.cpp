@@ -22,6 +22,9 @@ RowRange take_run(std::span<const ExpertJob>& jobs, int most) {
   return run;
 }
 
+// Other activations are applied while the down matrices' input is loaded.
+bool gates_apart(const ExpertWork& work) { return work.activation.is_gated() && !work.activation.is_fused(); }
+
 }  // namespace
 
 // Gate and up, or down.
@@ -39,7 +42,8 @@ struct CudaExperts::Stage {
   }
   static Stage contracting(const ExpertWork& work) {
     const float* up = work.activation.is_fused() ? work.outputs[kUp] : nullptr;
-    return {{work.outputs[kGate], nullptr, up, nullptr, 1, work.ffn_width, 0, work.clamped},
+    return {{work.outputs[kGate], nullptr, up, nullptr, 1, work.ffn_width, 0, work.clamped, false,
+             !work.activation.is_gated()},
             {kDown, 1, work.width, {work.types[kDown]}, {work.outputs[kDown]}}};
   }
 
@@ -83,7 +87,7 @@ void CudaExperts::expand(const ExpertWork& work, std::span<const ExpertJob> jobs
 }
 
 void CudaExperts::contract(const ExpertWork& work, std::span<const ExpertJob> jobs) {
-  for (std::span left = jobs; !work.activation.is_fused() && !left.empty();) {
+  for (std::span left = jobs; gates_apart(work) && !left.empty();) {
     const RowRange run = take_run(left, scratch_.scale_count);
     launch_rowwise(stream_, run.count, {{work.gating(run.first)}}, exact_);
   }
@@ -185,7 +189,7 @@ void CudaExperts::expand_picked(const ExpertWork& work, const PickedExperts& pic
 void CudaExperts::contract_picked(const ExpertWork& work, const PickedExperts& picked) {
   const Stage stage = Stage::contracting(work);
   const int places = pass_.row_count * picked.active;
-  if (!work.activation.is_fused()) launch_rowwise(stream_, places, {{work.gating(0)}}, exact_);
+  if (gates_apart(work)) launch_rowwise(stream_, places, {{work.gating(0)}}, exact_);
   if (exact_) return multiply_picked_exactly(stage, work, picked);
   launch_picked_gemv(stream_, card_, stage.input, stage.products, picked, places, 0);
 }

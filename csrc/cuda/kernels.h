@@ -34,7 +34,7 @@ struct InputView {
   const int* chosen;  // null: the first `rows`
   int rows, width;
   float norm_epsilon;
-  bool clamped, silu = false;
+  bool clamped, silu = false, squared_relu = false;
 };
 
 // Where blocks that share one result leave their parts. The last to arrive adds them up in a fixed order,
@@ -140,7 +140,7 @@ void launch_post(Stream& stream, std::span<const Transfer> transfers, Flag flag)
 // Not by the copy engine, where it would queue behind weights.
 void launch_fetch(Stream& stream, std::span<const Transfer> transfers);
 
-void launch_route(Stream& stream, int rows, const float* values, int width, int experts,
+void launch_route(Stream& stream, int rows, const float* values, int width, int experts, int out_stride,
                   std::span<const Router> routers);
 void launch_combine(Stream& stream, int rows, const Combination& combination);
 

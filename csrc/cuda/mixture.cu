@@ -14,7 +14,7 @@ constexpr int kLongPass = 32;  // rows, from which blocks with more sums each st
 struct RouteArguments {
   Router routers[kMaxRouters];
   const float* values;
-  int rows, width, experts;
+  int rows, width, experts, out_stride;
 };
 
 __device__ __forceinline__ float4 times(float4 a, float4 b) {
@@ -68,7 +68,7 @@ __global__ void __launch_bounds__(kThreads) route_kernel(const __grid_constant__
   NTX_UNROLL for (int warp = 0; warp < kWarps; ++warp) {
     dot += parts[row][expert][warp], square += parts[row][Experts][warp];
   }
-  router.logits[size_t(first + row) * arguments.experts + first_expert + expert] =
+  router.logits[size_t(first + row) * arguments.out_stride + first_expert + expert] =
       dot * (router.norm ? inverse_rms(square, arguments.width, router.norm_epsilon) : 1) +
       (router.bias ? router.bias[first_expert + expert] : 0);
 }
@@ -115,10 +115,10 @@ __global__ void combine_picked_kernel(const PickedCombination arguments) {
 
 }  // namespace
 
-void launch_route(Stream& stream, int rows, const float* values, int width, int experts,
+void launch_route(Stream& stream, int rows, const float* values, int width, int experts, int out_stride,
                   std::span<const Router> routers) {
   require(routers.size() <= kMaxRouters, "too many routers for one launch");
-  RouteArguments arguments{{}, values, rows, width, experts};
+  RouteArguments arguments{{}, values, rows, width, experts, out_stride};
   std::copy(routers.begin(), routers.end(), arguments.routers);
   const auto launch = rows >= kLongPass ? launch_route_tiles<8, 8>
                       : rows > 1        ? launch_route_tiles<4, 1>

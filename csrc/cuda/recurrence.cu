@@ -15,17 +15,11 @@ struct Arguments {
   Work work;
 };
 
-__device__ __forceinline__ float4 load_four(const float* from) {
-  return *reinterpret_cast<const float4*>(from);
-}
 __device__ __forceinline__ void store_four(float* to, float4 value) {
   *reinterpret_cast<float4*>(to) = value;
 }
 __device__ __forceinline__ float4 scaled(float4 a, float by) {
   return {a.x * by, a.y * by, a.z * by, a.w * by};
-}
-__device__ __forceinline__ float dot(float4 a, float4 b) {
-  return fmaf(a.x, b.x, fmaf(a.y, b.y, fmaf(a.z, b.z, a.w * b.w)));
 }
 
 // The grid is (rows, channels). A thread has four channels.
@@ -61,14 +55,18 @@ __global__ void __launch_bounds__(kThreads)
 __global__ void __launch_bounds__(kThreads)
     any_convolve_kernel(const __grid_constant__ Arguments<Convolution> arguments) {
   constexpr int kTaps = Convolution::kTaps;
-  begin_kernel();
+  let_next_kernel_start();
   const auto& [pass, work] = arguments;
   const int row = blockIdx.x, channel = blockIdx.y * kThreads + threadIdx.x;
   if (channel >= work.track.width) return;
   const float* tokens[kTaps];
   NTX_UNROLL for (int tap = 0; tap < kTaps; ++tap) {
     tokens[tap] = work.track.earlier(pass, row, (kTaps - 1 - tap) * work.dilation);
+    if (row == 0 && tokens[tap]) prefetch(tokens[tap] + channel);
   }
+  if (row == 0) prefetch(work.weights + channel * kTaps);
+  if (row == 0 && work.bias) prefetch(work.bias + channel);
+  await_inputs();
   work.run(tokens, row, channel);
 }
 

@@ -254,6 +254,32 @@ class SlicedAttention {
     }
   }
 
+  // Each bias goes into one warp's part of the scores: the warps take the octets of keys in turn.
+  __device__ __forceinline__ void add_biases(int half, float (&scores)[kPageSize / 8][4],
+                                             int first_slot) const {
+    constexpr int kOwn = kScores / 2 / Warps;
+    const DistanceBias& bias = arguments_.attention.bias;
+    if (views_[half].slot - first_slot - kPageSize >= bias.reach) return;
+    const auto distance = [&](int own) {
+      return views_[half].slot -
+             (first_slot + (own / 2 * Warps + slice()) * 8 + lane_index() % 4 * 2 + own % 2);
+    };
+    const size_t query = queries_[lesser(own_query(half), queries_.count - 1)].place(arguments_.attention);
+    float sums[kOwn] = {};
+    for (int at = 0; at < bias.rank; at += 4) {
+      const float4 state = load_four(bias.states + query * bias.rank + at);
+      NTX_UNROLL for (int own = 0; own < kOwn; ++own) {
+        const int within = greater(0, lesser(distance(own), bias.reach - 1));
+        sums[own] += dot(state, load_four(bias.table + within * bias.rank + at));
+      }
+    }
+    NTX_UNROLL for (int i = 0; i < kScores / 2; ++i) {
+      const int own = i / 2 / Warps * 2 + i % 2;
+      if (i / 2 % Warps == slice() && distance(own) >= 0 && distance(own) < bias.reach)
+        scores[i / 2][2 * half + i % 2] += kLog2E * sums[own];
+    }
+  }
+
   // Every warp ends with the same whole scores, and no longer reads the keys.
   __device__ __forceinline__ void score(const uint8_t* keys, float (&scores)[kPageSize / 8][4],
                                         int first_slot) const {
@@ -268,13 +294,7 @@ class SlicedAttention {
       }
     }
     if constexpr (Kind == Keys::kBiased) {
-      NTX_UNROLL for (int i = 0; i < kScores; ++i) {
-        if (i / 4 % Warps != slice()) continue;  // each bias goes into one warp's part
-        const int half = i / 2 % 2, slot = first_slot + i / 4 * 8 + lane_index() % 4 * 2 + i % 2;
-        const size_t query =
-            queries_[lesser(own_query(half), queries_.count - 1)].place(arguments_.attention);
-        scores[i / 4][i % 4] += kLog2E * arguments_.attention.bias.of(query, views_[half].slot - slot);
-      }
+      NTX_UNROLL for (int half = 0; half < 2; ++half) add_biases(half, scores, first_slot);
     }
     float4* parts = reinterpret_cast<float4*>(tile(2)) + threadIdx.x;
     NTX_UNROLL for (int i = 0; i < kScores / 4; ++i) {

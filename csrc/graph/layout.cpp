@@ -42,9 +42,9 @@ class Checker {
   }
 
   void operator()(const Project& project) const {
-    require(!project.silu ||
+    require(!(project.silu || project.squared_relu) ||
                 (project.up == kAbsent && project.norm.vector == kAbsent && project.heads.count == 0),
-            "an input through SiLU has nothing else done to it");
+            "an input through a function has nothing else done to it");
     if (project.heads.count != 0) return check_by_head(project);
     const int width = rows_of(project.input);
     require(project.up == kAbsent || rows_of(project.up) == width, "gate and up are alike");

@@ -50,7 +50,7 @@ struct Project {
   std::vector<Target> targets;
   int share_rank;
   Heads heads;  // a count of 0 for ordinary matrices
-  bool silu;
+  bool silu, squared_relu;
 };
 
 struct Attend {

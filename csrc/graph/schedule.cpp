@@ -115,7 +115,8 @@ Projection Schedule::add(const Project& project) {
                       .up = activations_.buffer(project.up),
                       .logit_rows_only = layout_.network.buffers[project.targets[0].out].logit_rows,
                       .clamped = project.clamped,
-                      .silu = project.silu};
+                      .silu = project.silu,
+                      .squared_relu = project.squared_relu};
   if (const Heads& heads = project.heads; heads.count > 0) {
     Input& input = projection.input;
     input.by_head = {project.targets[0].rows / heads.count, input.width, heads.input_step, heads.output_step};

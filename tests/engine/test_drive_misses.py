@@ -85,7 +85,7 @@ def test_experts_rise_to_vram_and_long_passes_find_them_all(path, backend):
 
 @pytest.mark.parametrize("backend", DEVICES[1:])
 def test_displaced_experts_reach_ram_whole(path, backend):
-    with load(path, backend, experts=caches(12, 20, predicted=0), rates=FAST_CPU) as runner:
+    with load(path, backend, experts=caches(12, 20, predicted=0), rates=SHARES["some of down"]) as runner:
         first, _ = repeat_a_token(runner, 8)
         _, hits = repeat_a_token(runner, 30, token=9)
         before = runner.expert_counts

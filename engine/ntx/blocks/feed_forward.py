@@ -82,6 +82,8 @@ class Mlp:
             if norm.vector != ABSENT:
                 operands.append(Operand(ABSENT, width, vector=norm.vector))
             reading.append(Compute(Formula.LEARNED_GATE, tuple(operands), 1, norm.epsilon))
+        if self.activation == SQUARED_RELU:
+            return Steps(reading, [Project("down", gate, (down,), share_rank=1, squared_relu=True)])
         if self.activation != SILU:
             formula, constants = self.activation
             gating = elementwise(formula, inner, (gate, 0), (gate, 0), (up, 0))._replace(constants=constants)

@@ -138,6 +138,7 @@ class Project(NamedTuple):
     clamped: bool = False  # with both clamped, a steeper sigmoid, and one added to `up`
     heads: Heads = Heads()
     silu: bool = False  # what is multiplied is SiLU(input), with no `up`
+    squared_relu: bool = False  # or max(input, 0) ** 2
 
 
 class Attend(NamedTuple):
