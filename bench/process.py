@@ -64,7 +64,7 @@ def _run(words: list[str], model: Path, ram: int | None, environment: Mapping[st
                 peak = max(peak, sum(nvml.used_by_card().values()))
                 time.sleep(_POLL_SECONDS)
         finally:
-            _end(process)
+            end_with_children(process)
         out.seek(0)
         log.seek(0)
         stdout, logged = (file.read().decode(errors="replace") for file in (out, log))
@@ -74,7 +74,7 @@ def _run(words: list[str], model: Path, ram: int | None, environment: Mapping[st
     return Outcome(stdout, peak - idle, logged)
 
 
-def _end(process: "subprocess.Popen[bytes]") -> None:
+def end_with_children(process: "subprocess.Popen[bytes]") -> None:
     """With its children, since a server that is left over would hold VRAM through the next case."""
     if process.poll() is None:
         children = psutil.Process(process.pid).children(recursive=True)

@@ -10,6 +10,8 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from bench.process import end_with_children
+
 _HOST = "127.0.0.1"
 _POLL_SECONDS = 0.1
 
@@ -27,7 +29,7 @@ def serving(command: Sequence[str]) -> Iterator[int]:
                 time.sleep(_POLL_SECONDS)
             yield port
         finally:
-            server.terminate()
+            end_with_children(server)
 
 
 @contextlib.contextmanager

@@ -14,6 +14,7 @@ from bench import freetoken
 from bench.agent import Session
 from bench.cases import CASES
 from bench.process import Outcome, run_watched, time_limit
+from bench.server import serving
 from bench.shapes import cut_blueprint
 from ntx.convert.synth import blueprint_of, imagined_network, presets, write_random
 from ntx.errors import NtxError
@@ -122,6 +123,15 @@ def test_llama_cpp_takes_the_flags_and_the_session(run, llama_cpp):
     results = run("--cases", "agent", "8b-streams", "--only", "llama.cpp", "--llama-cpp", llama_cpp)
     assert_each_turn_reuses_the_last(results["agent"]["llama_cpp"]["turns"])
     assert list(results["8b-streams"]["llama_cpp"]["by_count"]) == ["2", "4", "8"]
+
+
+def test_a_servers_workers_end_with_it(tmp_path):
+    """One that lingered would hold VRAM while the next load's baseline is taken."""
+    (tmp_path / "health").write_text('{"status": "ok"}')
+    script = 'cd "$1"; sleep 60 & echo $! > worker; exec "$0" -m http.server --bind "$3" "$5"'
+    with serving(["sh", "-c", script, sys.executable, str(tmp_path)]):
+        worker = psutil.Process(int((tmp_path / "worker").read_text()))
+    assert not worker.is_running() or worker.status() == psutil.STATUS_ZOMBIE
 
 
 def test_a_program_that_hangs_is_ended_with_its_children(tmp_path):
