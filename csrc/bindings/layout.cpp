@@ -21,6 +21,7 @@ void bind_layout(py::module_& module) {
       .NTX_FIELD(Limits, kv_pages)
       .NTX_FIELD(Limits, exact)
       .NTX_FIELD(Limits, spilled_pages)
+      .NTX_FIELD(Limits, spilled_frames)
       .NTX_FIELD(Limits, staged_pages)
       .NTX_FIELD(Limits, drops_for_context)
       .NTX_FIELD(Limits, kv_quantized)

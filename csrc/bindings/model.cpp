@@ -128,7 +128,8 @@ void bind_model(py::module_& module) {
                              const MatrixLayout& embedding, size_t table_row_bytes) {
     const Footprint footprint = Model::footprint(device, network, limits, embedding, table_row_bytes);
     return std::tuple(footprint.kv_cache, footprint.kv_spilled, footprint.workspace, footprint.host,
-                      footprint.recurrent, footprint.recurrent_host, footprint.borrowed);
+                      footprint.recurrent, footprint.recurrent_host, footprint.borrowed,
+                      footprint.window_spilled, footprint.window_frame);
   });
   module.def("sample", [](const Array<float>& logits, const py::object& draw) {
     require(logits.size() > 0, "there are no logits");
@@ -159,7 +160,7 @@ void bind_model(py::module_& module) {
       .def("loans_out",
            [](const Model& model) {
              return std::tuple(model.loans_out(kContext), model.loans_out(kLongPass),
-                               model.loans_out(kRecurrent));
+                               model.loans_out(kRecurrent), model.loans_out(kWindow));
            })
       .def("set_window_frames",
            [](Model& model, int group, const Array<int>& frames) {

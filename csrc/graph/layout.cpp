@@ -407,7 +407,7 @@ ExpertLayout ModelLayout::expert_layout() const {
     layout.layers.push_back({matrices[gate], up == kAbsent ? MatrixLayout{} : matrices[up], matrices[down]});
     layout.runs.push_back(int(std::ranges::count(sets, sets[i])));
   }
-  for (const Borrower borrower : {kContext, kLongPass, kRecurrent}) {
+  for (const Borrower borrower : {kContext, kLongPass, kRecurrent, kWindow}) {
     for (int i = 0; i < int(loans[borrower].size()); ++i) {
       const Loan& loan = loans[borrower][i];
       if (loan.pool != kAbsent) layout.loans.push_back({borrower, i, loan.pool, loan.slots});

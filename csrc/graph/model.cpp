@@ -36,7 +36,9 @@ Footprint Model::footprint(const Device& device, const Network& network, const L
               sizes.state.has_ram * sizes.state.spilled_bytes() + ngram_bytes,
           sizes.recurrent.device_bytes(),
           sizes.recurrent.host_bytes(),
-          sizes.longest.end - sizes.own.end};
+          sizes.longest.end - sizes.own.end,
+          sizes.state.window_host_bytes(),
+          sizes.state.spilled_frame_bytes()};
 }
 
 Model::Model(std::shared_ptr<Device> device, std::shared_ptr<Source> source, ModelLayout layout,
@@ -52,10 +54,12 @@ Model::Model(std::shared_ptr<Device> device, std::shared_ptr<Source> source, Mod
              Loans(*device_, *loader_, layout_.loan_sizes(kLongPass),
                    layout_.drops(kLongPass) ? Loans::Terms::kDrop : Loans::Terms::kMirror, sizes_.own.end),
              Loans(*device_, *loader_, layout_.loan_sizes(kRecurrent), Loans::Terms::kTrade,
-                   Loans::room_for(layout_.loan_sizes(kRecurrent)))},
+                   Loans::room_for(layout_.loan_sizes(kRecurrent))),
+             Loans(*device_, *loader_, layout_.loan_sizes(kWindow), Loans::Terms::kTrade,
+                   sizes_.state.window_host_bytes())},
       weights_(*device_, layout_, loans_, *loader_),
       embedder_(*device_, *source_, layout_, weights_),
-      state_(*device_, loans_[kContext], sizes_.state),
+      state_(*device_, loans_, sizes_.state),
       activations_(loans_[kLongPass].own(), layout_.network, sizes_),
       executor_(device_->create_executor(sizes_.demands)),
       reader_(*device_, *executor_, sizes_.demands) {
@@ -103,6 +107,14 @@ int Model::loans_for(Borrower borrower, int needed) {
   return habits_[borrower].loans_for(needed, loans_out(borrower), 2 * passes_per_reading);
 }
 
+int Model::note_use(const Pass& pass, bool is_whole) {
+  const auto settle = [&](Borrower borrower, int needed) {
+    return is_whole ? loans_for(borrower, needed) : greater(loans_out(borrower), needed);
+  };
+  window_loans_ = settle(kWindow, state_.note_window(pass));
+  return settle(kContext, state_.note_pages(pass));
+}
+
 void Model::read_dropped_matrices(Borrower borrower, int first_loan) {
   const Loans& loans = loans_[borrower];
   std::vector<Streamer::Delivery> deliveries;
@@ -125,7 +137,8 @@ void Model::lend(Borrower borrower, int loans) {
   }
   if (mixture_) mixture_->lend(borrower, loans);
   trace_.time("link", "loan", 0, &executor_->queue(), [&] {
-    borrower == kContext ? state_.pages().lend(*executor_, loans) : loans_[borrower].lend(*executor_, loans);
+    if (borrower == kContext) return state_.pages().lend(*executor_, loans);
+    borrower == kWindow ? state_.window().lend(*executor_, loans) : loans_[borrower].lend(*executor_, loans);
   });
   executor_->queue().synchronize();
 }
@@ -136,8 +149,9 @@ void Model::select_program(float cpu_share, int context_loans, int rows, int sli
   const int at_once = lesser(room, slice_rows > 0 ? slice_rows : layout_.limits.rows_at_once());
   const bool stages = sizes_.own.stages || state_.pages().overflows(context_loans);
   if (program_ && cpu_share == cpu_share_ && context_loans == loans_[kContext].lent() &&
-      state_loans_ == loans_out(kRecurrent) && room == activations_.rows() &&
-      at_once == activations_.rows_at_once() && stages == activations_.stages() && in_step_)
+      state_loans_ == loans_out(kRecurrent) && window_loans_ == loans_out(kWindow) &&
+      room == activations_.rows() && at_once == activations_.rows_at_once() &&
+      stages == activations_.stages() && in_step_)
     return;
   in_step_ = false;
   executor_->queue().synchronize();
@@ -147,6 +161,7 @@ void Model::select_program(float cpu_share, int context_loans, int rows, int sli
                       stages);
   lend(kContext, context_loans);
   lend(kRecurrent, state_loans_);
+  lend(kWindow, window_loans_);
   lend(kLongPass, loans_[kLongPass].needed_for(places.end));
   activations_.move_to(std::move(places));
   executor_->set_pass_scratch(activations_.scratch());
@@ -175,7 +190,7 @@ void Model::set_embeddings(Pass& pass, std::span<const Row> rows, std::span<cons
 SharedAttention Model::locate(Pass& pass, std::span<const Row> rows, float kv_share) {
   require(pass.size() <= layout_.limits.rows_at_once(), "only a pass through all layers is taken in slices");
   chain_.clear();  // of an abandoned pass
-  state_.pages().gather(*executor_);
+  state_.gather(*executor_);
   state_.locate(pass, activations_.staging(), activations_.staged_pages());
   set_embeddings(pass, rows, embedder_.find(rows));
   if (table_ && !pass.drafts)
@@ -314,8 +329,7 @@ void Model::run_whole_pass(std::span<const Row> rows, const PageTables& page_tab
   require(shares.kv >= 0 && shares.kv <= 1, "a share is between 0 and 1");
   reader_.forget();
   if (recurrent_) state_loans_ = loans_for(kRecurrent, recurrent_->loans_wanted(pass));
-  select_program(shares.weights, loans_for(kContext, state_.pages().note_use(pass)), pass.size(),
-                 slice_rows_for(pass.size()));
+  select_program(shares.weights, note_use(pass, true), pass.size(), slice_rows_for(pass.size()));
   if (pass.size() <= activations_.rows_at_once()) {
     run_at_once(pass, rows, draws, shares.kv, meter, between_layers);
   } else {
@@ -374,7 +388,7 @@ void Model::forward_layers(std::span<const Row> rows, const PageTables& page_tab
                            std::span<const int> layers) {
   Pass pass = build_pass(layout_, rows, page_tables);
   reader_.forget();
-  select_program(cpu_share_, greater(loans_out(kContext), state_.pages().note_use(pass)), pass.size());
+  select_program(cpu_share_, note_use(pass, false), pass.size());
   require(!mixture_ && !recurrent_, "a mixture or a recurrent model cannot run some of its layers alone");
   require(Program::is_resident(program_->head()), "the head is not resident");
   for (const int index : layers) {
@@ -398,7 +412,7 @@ void Model::forward_draft(std::span<const Row> rows, const PageTables& page_tabl
   if (vocabulary > 0) pass.vocabulary = lesser(pass.vocabulary, vocabulary);
   pass.drafts = true;
   reader_.forget();
-  select_program(cpu_share_, greater(loans_out(kContext), state_.pages().note_use(pass)), pass.size());
+  select_program(cpu_share_, note_use(pass, false), pass.size());
   require(!program_->draft().empty() && !Program::streams(program_->draft()), "no drafting head is resident");
   const SharedAttention attention = locate(pass, rows, 0);
   in_step_ = false;

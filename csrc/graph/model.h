@@ -17,6 +17,7 @@ struct Footprint {
   size_t host = 0;
   size_t recurrent = 0, recurrent_host = 0;
   size_t borrowed = 0;  // by the longest pass, beyond the workspace
+  size_t window_spilled = 0, window_frame = 0;
 };
 
 // The parts of what lies in RAM that the CPU computes in place.
@@ -96,6 +97,8 @@ class Model {
   bool is_in_ram(StatePlace place);
   void copy_now(StatePlace place, uint8_t* to, const uint8_t* from, size_t bytes);
   int loans_for(Borrower borrower, int needed);
+  // Settles the window's loans for a pass, and returns the context's. Only a whole pass gives any back.
+  int note_use(const Pass& pass, bool is_whole);
   void lend(Borrower borrower, int loans);
   void read_dropped_matrices(Borrower borrower, int first_loan);
   // Before a page is read or written outside a pass.
@@ -154,7 +157,7 @@ class Model {
   float cpu_share_ = 0;
   bool in_step_ = false;  // a failed pass leaves the streamer and the helper in the middle of a round
   std::array<LoanHabit, kBorrowers> habits_;
-  int state_loans_ = 0;  // that the next program has
+  int state_loans_ = 0, window_loans_ = 0;  // that the next program has
 
   Trace trace_;
   std::optional<Streamer> streamer_;

@@ -53,7 +53,7 @@ int Model::slice_rows_for(int rows) const {
 std::vector<Model::PassSlice> Model::prepare_slices(const Pass& whole, std::span<const Row> rows,
                                                     const PageTables& page_tables) {
   chain_.clear();
-  state_.pages().gather(*executor_);
+  state_.gather(*executor_);
   std::vector<PassSlice> slices;
   Activations::Origin origin;
   // All at once, so that more of them share a request to the drive.

@@ -19,7 +19,9 @@ uint8_t* Model::address_within(StatePlace place, size_t offset, size_t bytes) {
 }
 
 bool Model::is_in_ram(StatePlace place) {
-  return device_->is_host() || (place.store == StatePlace::kPages && !state_.pages().on_device(place.index));
+  if (device_->is_host()) return true;
+  if (place.store == StatePlace::kPages) return !state_.pages().on_device(place.index);
+  return place.store != StatePlace::kStates && state_.is_in_ram(place.store, place.index);
 }
 
 void Model::copy_now(StatePlace place, uint8_t* to, const uint8_t* from, size_t bytes) {

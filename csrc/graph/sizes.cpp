@@ -14,7 +14,8 @@ size_t float_bytes(int rows, int width) { return round_up(sizeof(float) * rows *
 
 StateLayout state_of(const Network& network, const Limits& limits) {
   require(limits.window_frames.size() == network.groups.size(), "each group has its frames");
-  StateLayout state{{}, limits.kv_pages, limits.spilled_pages, !limits.drops_for_context};
+  StateLayout state{
+      {}, limits.kv_pages, limits.spilled_pages, !limits.drops_for_context, limits.spilled_frames};
   for (size_t i = 0; i < network.groups.size(); ++i) {
     state.groups.push_back({network.groups[i], 0, limits.window_frames[i]});
     state.groups[i].shape.quantized = limits.kv_quantized && !network.groups[i].is_index;

@@ -12,6 +12,7 @@ struct Limits {
   int context = 0, kv_pages = 0, spilled_pages = 0, staged_pages = 0;
   bool kv_quantized = false;
   std::vector<int> window_frames;  // StateGroup::frames for each group
+  int spilled_frames = 0;
   int max_rows = 0, max_logit_rows = 0;
   int own_rows = 0;        // a longer pass borrows memory for its activations. With 0, none does
   int slice_rows = 0;      // a longer pass takes each layer in slices of so many. With 0, none does

@@ -12,7 +12,7 @@ Weights::Weights(Device& device, const ModelLayout& layout, const LoansByBorrowe
     a_bytes += round_up(values.size() * sizeof(float), kAlignment);
   }
   const size_t vector_bytes = a_bytes;
-  for (const Borrower borrower : {kContext, kLongPass}) {
+  for (const Borrower borrower : {kContext, kLongPass, kWindow}) {
     for (int loan = 0; loan < loans[borrower].count(); ++loan) {
       const int matrix = layout.loans[borrower][loan].matrix;
       if (matrix != kAbsent) places_[matrix].loans = &loans[borrower], places_[matrix].loan = loan;

@@ -71,9 +71,9 @@ class LoanHabit {
   int slack_passes_ = 0, most_needed_ = 0;
 };
 
-// The KV cache borrows as the context grows, a long pass for its activations, and each further sequence for
-// its recurrent state.
-enum Borrower { kContext, kLongPass, kRecurrent, kBorrowers };
+// The KV cache borrows as the context grows, a long pass for its activations, each further sequence for its
+// recurrent state, and a sliding window for the frames of either.
+enum Borrower { kContext, kLongPass, kRecurrent, kWindow, kBorrowers };
 using LoansByBorrower = std::array<Loans, kBorrowers>;
 
 }  // namespace ntx

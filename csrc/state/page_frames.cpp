@@ -49,21 +49,14 @@ int PageFrames::note_use(int page) {
   return loans_for(filled_);
 }
 
-int PageFrames::note_use(const Pass& pass) {
-  if (fixed_ == pages_) return 0;
+int PageFrames::note_use(std::span<const int> pages) {
   const uint64_t before = clock_;
   clock_ += pages_;
   in_use_.clear();
-  for (int back = 0, found = 1; std::exchange(found, 0); ++back) {
-    for (const RowRange& sequence : pass.sequences) {
-      const RowView& last = pass.last_row(sequence);
-      if (back > last.slot / kPageSize) continue;
-      found = 1;
-      const int page = pass.page_numbers[last.table + last.slot / kPageSize - back];
-      if (last_used_[page] > before) continue;
-      stamp(page, clock_ - in_use_.size());
-      in_use_.push_back(page);
-    }
+  for (const int page : pages) {
+    if (last_used_.at(page) > before) continue;
+    stamp(page, clock_ - in_use_.size());
+    in_use_.push_back(page);
   }
   return loans_for(spills() ? int(in_use_.size()) : filled_);
 }

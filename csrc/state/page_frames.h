@@ -5,7 +5,8 @@
 namespace ntx {
 
 // Gives each page of the KV cache a frame: on the device for the pages in use, and in RAM for those that have
-// been idle longest. Callers only ever see page numbers.
+// been idle longest. Callers only ever see page numbers. A window's arena can have its frames as such
+// "pages".
 //
 // The first frames are on the device for good, and the others lie in the Loans. The one that their boundary
 // cuts stays empty.
@@ -21,8 +22,11 @@ class PageFrames {
   uint8_t* address(int page) const { return frame_address(frame_of_[page]); }
   bool on_device(int page) const { return frame_of_[page] < gap_; }
 
-  // Takes note of a pass's pages. Returns how many loans it takes to have them all on the device.
-  int note_use(const Pass& pass);
+  // Whether any page can be off the device.
+  bool moves() const { return fixed_ < pages_; }
+  // Takes note of a pass's pages, the most needed first. Returns how many loans it takes to have them all on
+  // the device.
+  int note_use(std::span<const int> pages);
   bool has_memory(int page) const { return spills() || (on_device(page) && last_used_[page] > 0); }
   // For one that lacks it, outside a pass. With the loans that this returns, it can be brought.
   int note_use(int page);
@@ -32,7 +36,7 @@ class PageFrames {
   // Moves pages out of the way of weights that are about to be read again.
   void vacate(Executor& executor, int loans);
   void lend(Executor& executor, int loans);
-  // Brings as many of the noted pages to the device as fit, each sequence's last ones first.
+  // Brings as many of the noted pages to the device as fit.
   void gather(Executor& executor) { bring(executor, in_use_); }
   void bring(Executor& executor, std::span<const int> noted);
 

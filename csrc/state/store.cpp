@@ -1,5 +1,6 @@
 #include "state/store.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "core/error.h"
@@ -23,7 +24,37 @@ void see_both_ways(std::span<RowView> rows) {
   for (RowView& row : rows) row = {last, last + 1, kNoMask, row.table, 0, last - row.slot};
 }
 
+// Those that the pass's rows see through a window, or with 0 all. Each sequence's last ones come first.
+std::vector<int> pages_seen(const Pass& pass, int window) {
+  std::vector<int> firsts, pages;
+  for (const RowRange& sequence : pass.sequences) {
+    const auto rows = std::span(pass.rows).subspan(sequence.first, sequence.count);
+    const int trunk = std::ranges::min(rows, {}, &RowView::trunk).trunk;
+    firsts.push_back(window > 0 ? greater(0, trunk - window) / kPageSize : 0);
+  }
+  for (int back = 0, found = 1; std::exchange(found, 0); ++back) {
+    for (size_t i = 0; i < firsts.size(); ++i) {
+      const RowView& last = pass.last_row(pass.sequences[i]);
+      if (const int index = last.slot / kPageSize - back; index >= firsts[i])
+        pages.push_back(pass.page_numbers[last.table + index]), found = 1;
+    }
+  }
+  return pages;
+}
+
 }  // namespace
+
+int StateLayout::spilling_group() const {
+  const auto first = std::ranges::find_if(groups, [](const StateGroup& group) { return group.frames > 0; });
+  require(
+      spilled_frames == 0 || (first != groups.end() && 0 < spilled_frames && spilled_frames < first->frames),
+      "only some frames of an arena spill");
+  return spilled_frames > 0 ? int(first - groups.begin()) : kNoGroup;
+}
+
+size_t StateLayout::spilled_frame_bytes() const {
+  return spilled_frames > 0 ? groups[spilling_group()].page_bytes() : 0;
+}
 
 size_t StateLayout::frame_bytes() const {
   size_t bytes = 0;
@@ -34,30 +65,53 @@ size_t StateLayout::frame_bytes() const {
 size_t StateLayout::device_bytes() const {
   size_t bytes = (pages - spilled_pages) * frame_bytes();
   for (const StateGroup& group : groups) bytes += group.frames * group.page_bytes();
-  return bytes;
+  return bytes - spilled_frames * spilled_frame_bytes();
 }
 
-StateStore::StateStore(Device& device, Loans& loans, StateLayout layout)
+StateStore::StateStore(Device& device, LoansByBorrower& loans, StateLayout layout)
     : layout_(std::move(layout)),
-      pages_(device, loans, layout_.frame_bytes(), layout_.pages, layout_.spilled_pages) {
+      spilling_group_(layout_.spilling_group()),
+      pages_(device, loans[kContext], layout_.frame_bytes(), layout_.pages, layout_.spilled_pages),
+      window_(device, loans[kWindow], layout_.spilled_frame_bytes(),
+              layout_.spilled_frames > 0 ? layout_.groups[spilling_group_].frames : 0,
+              layout_.spilled_frames) {
   size_t offset = 0;
   for (const StateGroup& group : layout_.groups) {
     Arena& arena = arenas_.emplace_back();
     if (group.frames == 0) {
       arena.offset = std::exchange(offset, offset + group.page_bytes());
     } else {
-      arena.memory = device.allocate(group.frames * group.page_bytes());
+      if (int(arenas_.size()) - 1 != spilling_group_)
+        arena.memory = device.allocate(group.frames * group.page_bytes());
       arena.frames.assign(layout_.pages, kNoFrame);
     }
   }
 }
 
+int StateStore::note_pages(const Pass& pass) {
+  return pages_.moves() ? pages_.note_use(pages_seen(pass, 0)) : 0;
+}
+
+int StateStore::note_window(const Pass& pass) {
+  if (!window_.moves()) return 0;
+  std::vector<int> frames;
+  for (const int page : pages_seen(pass, layout_.groups[spilling_group_].shape.window)) {
+    if (const int frame = arenas_[spilling_group_].frames[page]; frame != kNoFrame) frames.push_back(frame);
+  }
+  return window_.note_use(frames);
+}
+
+uint8_t* StateStore::frame_address(int group, int frame) const {
+  const StateGroup& own = layout_.groups.at(group);
+  require(frame >= 0 && frame < own.frames, "a frame is outside its arena");
+  return group == spilling_group_ ? window_.address(frame)
+                                  : arenas_[group].memory->data() + frame * own.page_bytes();
+}
+
 uint8_t* StateStore::address(int group, int page) const {
   const Arena& arena = arenas_[group];
-  if (!arena.memory) return pages_.address(page) + arena.offset;
-  const int frame = arena.frames[page];
-  require(frame >= kNoFrame && frame < layout_.groups[group].frames, "a frame is outside its arena");
-  return frame == kNoFrame ? nullptr : arena.memory->data() + frame * layout_.groups[group].page_bytes();
+  if (arena.frames.empty()) return pages_.address(page) + arena.offset;
+  return arena.frames[page] == kNoFrame ? nullptr : frame_address(group, arena.frames[page]);
 }
 
 std::span<uint8_t> StateStore::page_frame(int page) const {
@@ -66,9 +120,7 @@ std::span<uint8_t> StateStore::page_frame(int page) const {
 }
 
 std::span<uint8_t> StateStore::arena_frame(int group, int frame) const {
-  const StateGroup& own = layout_.groups.at(group);
-  require(frame >= 0 && frame < own.frames, "a frame is outside its arena");
-  return {arenas_[group].memory->data() + frame * own.page_bytes(), own.page_bytes()};
+  return {frame_address(group, frame), layout_.groups.at(group).page_bytes()};
 }
 
 void StateStore::locate(Pass& pass, uint8_t* staging, int staged_pages) const {
@@ -98,7 +150,7 @@ void StateStore::locate_sequence(Pass& pass, int group, RowRange sequence, uint8
   std::vector<const uint8_t*>& staged = pass.groups[group].staged;
   // A row reads few of the listed keys, however many heads it has.
   const int queries = sequence.count * (shape.listed ? 1 : shape.heads_per_kv());
-  const bool stages = !arenas_[group].memory && !shape.is_index && queries > kQueriesPerReading;
+  const bool stages = arenas_[group].frames.empty() && !shape.is_index && queries > kQueriesPerReading;
   for (int index = first; index <= last; ++index) {
     uint8_t* page = address(group, numbers[index]);
     if (stages && index < first_written && !pages_.on_device(numbers[index]) &&

@@ -16,10 +16,16 @@ struct StateGroup {
 };
 
 struct StateLayout {
+  static constexpr int kNoGroup = -1;
+
   std::vector<StateGroup> groups;
   int pages = 0, spilled_pages = 0;  // those are in RAM, until weights make room for them
   bool has_ram = true;               // or else they are nowhere until then
+  int spilled_frames = 0;            // of the first arena. They always have RAM
 
+  int spilling_group() const;
+  size_t spilled_frame_bytes() const;
+  size_t window_host_bytes() const { return PageFrames::host_bytes(spilled_frame_bytes(), spilled_frames); }
   size_t frame_bytes() const;
   size_t device_bytes() const;
   size_t spilled_bytes() const { return spilled_pages * frame_bytes(); }
@@ -32,9 +38,16 @@ class StateStore {
  public:
   static constexpr int kNoFrame = -1;
 
-  StateStore(Device& device, Loans& loans, StateLayout layout);
+  StateStore(Device& device, LoansByBorrower& loans, StateLayout layout);
 
   PageFrames& pages() { return pages_; }
+  // The frames of the arena that spills.
+  PageFrames& window() { return window_; }
+  // Each takes note of what a pass needs, and returns the loans that would bring it all to the device.
+  int note_pages(const Pass& pass);
+  int note_window(const Pass& pass);
+  void gather(Executor& executor) { pages_.gather(executor), window_.gather(executor); }
+  bool is_in_ram(int group, int frame) const { return group == spilling_group_ && !window_.on_device(frame); }
   // For a group with an arena: the frame of each page, which the caller sets between passes.
   std::span<int> frames(int group) { return arenas_.at(group).frames; }
 
@@ -49,17 +62,19 @@ class StateStore {
 
  private:
   struct Arena {
-    size_t offset = 0;  // in a page's frame, for a group without memory of its own
-    std::unique_ptr<Memory> memory;
+    size_t offset = 0;               // in a page's frame, for a group without memory of its own
+    std::unique_ptr<Memory> memory;  // unless it spills
     std::vector<int> frames;
   };
 
+  uint8_t* frame_address(int group, int frame) const;
   // Null if it has no frame.
   uint8_t* address(int group, int page) const;
   void locate_sequence(Pass& pass, int group, RowRange sequence, uint8_t* staging, int staged_pages) const;
 
   const StateLayout layout_;
-  PageFrames pages_;
+  const int spilling_group_;
+  PageFrames pages_, window_;
   std::vector<Arena> arenas_;
 };
 

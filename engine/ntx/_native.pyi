@@ -43,6 +43,7 @@ class Limits:
     context: int
     kv_pages: int
     spilled_pages: int
+    spilled_frames: int
     staged_pages: int
     drops_for_context: bool
     window_frames: Sequence[int]
@@ -97,7 +98,7 @@ class ModelLayout:
     matrices: Sequence[MatrixLayout]
     stream: StreamOptions
     experts: ExpertOptions
-    loans: Sequence[Sequence[Loan]]  # to the context, to a long pass, and to recurrent states
+    loans: Sequence[Sequence[Loan]]  # to the context, a long pass, recurrent states, and a window
     drops_chunk_loans: bool
     def add_vector(self, values: NDArray[np.float32]) -> int: ...
 
@@ -122,7 +123,7 @@ class Model:
         weights_share: float,
         kv_share: float,
     ) -> list[int]: ...
-    def loans_out(self) -> tuple[int, int, int]: ...
+    def loans_out(self) -> tuple[int, int, int, int]: ...
     def set_window_frames(self, group: int, frames: NDArray[np.int32]) -> None: ...
     def set_states(self, owners: NDArray[np.int32], checkpoints: NDArray[np.int32]) -> None: ...
     def copy_state(self, source: int, target: int, /) -> None: ...

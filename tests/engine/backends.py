@@ -14,7 +14,7 @@ from ntx.blocks.weights import Use
 from ntx.errors import EngineError
 from ntx.gguf.file import GgufFile
 from ntx.measure.sequence import feed, logits_from, sole_sequence
-from ntx.plan.loans import with_chunk_loans
+from ntx.plan.loans import with_chunk_loans, with_window_loans
 from ntx.plan.options import RuntimeOptions
 from ntx.plan.placement import Split
 from ntx.plan.plan import Loan, Rings
@@ -76,6 +76,7 @@ def load(
     own_rows=0,
     slice_rows=0,
     state_loans=0,
+    window_loans=None,
     **settings,
 ):
     """`tiers` are the shares of every matrix in A, B and C. Without `slots` a CPU has no copy ring.
@@ -83,6 +84,7 @@ def load(
     `experts` changes a mixture's ExpertPlan, and with `rates` the CPU helps. With `lends`, weights make
     room for the `spilled` tokens that are in use. They also do for a pass of more than `own_rows`.
     With `drops`, those tokens have no RAM, and the weights go to the drive. `state_loans` are their number.
+    With `window_loans`, a window's frames spill, and weights make room for them if that is true.
     """
     device, environment = selecting(backend)
     with mock.patch.dict(os.environ, environment):
@@ -102,11 +104,12 @@ def load(
         own_rows=own_rows,
         slice_rows=slice_rows,
         drops_for_context=drops,
+        spills_window=window_loans is not None,
         helper_threads=2 if cpu_share or rates else 0,
     )
     if setup.plan.network.recurrent_bytes:  # any second sequence has its state in RAM
         limits = dataclasses.replace(limits, device_states=1, host_states=(sequences or 1) + 5, guesses=64)
-    changes = {"limits": limits, "chunk_loans": (), "state_loans": ()}
+    changes = {"limits": limits, "chunk_loans": (), "state_loans": (), "window_loans": ()}
     if drops:
         changes["unplaced_kv_bytes"] = footprint(setup.device.native, setup.plan.network, limits).kv_unplaced
     elif lends:
@@ -128,6 +131,9 @@ def load(
         borrowed = footprint(setup.device.native, plan.network, limits).borrowed
         plan = with_chunk_loans(plan, borrowed, plan.never_lent)
         assert plan, "the model has too few weights to lend"
+    if window_loans:
+        plan = with_window_loans(plan, footprint(setup.device.native, plan.network, limits), plan.never_lent)
+        assert plan, "the model's weights do not suit its frames"
     if state_loans:
         size = footprint(setup.device.native, plan.network, limits).recurrent_host // limits.host_states
         slots = -(-size // (slot_bytes := plan.experts.pools[0].slot_bytes))

@@ -89,7 +89,7 @@ def test_attention_stays_in_vram_and_ram_holds_only_the_other_experts():
     assert plan_for(QWEN, host(), vram=8 * GIB, cpu_share=0).limits.helper_threads == 0
 
 
-@pytest.mark.parametrize(("vram", "rows"), [(8, 8192), (16, 4096), (17, 2048)])
+@pytest.mark.parametrize(("vram", "rows"), [(8, 16384), (14, 8192), (16, 4096), (17, 2048)])
 def test_a_chunk_grows_while_it_would_wait_for_the_link(vram, rows):
     assert plan_for(QWEN, host(), vram=int(vram * GIB), ctx=32768).limits.max_rows == rows
 
@@ -122,7 +122,7 @@ def test_ram_keeps_the_experts_that_a_chunk_displaces_unless_it_is_short_anyway(
 
 @pytest.mark.parametrize(
     ("ram", "ctx", "rows", "slice_rows"),
-    [(32, 32768, 8192, 0), (8, 16384, 16384, 0), (11, 32768, 16384, 0), (6, 32768, 32768, 8192)],
+    [(32, 32768, 16384, 0), (8, 16384, 16384, 0), (11, 32768, 16384, 0), (6, 32768, 32768, 8192)],
     ids=["no drive", "one pass holds the context", "little on the drive", "much on the drive"],
 )
 def test_a_chunk_is_longest_where_each_reads_the_drive(ram, ctx, rows, slice_rows):

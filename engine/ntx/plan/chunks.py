@@ -4,12 +4,12 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 
 from ntx.plan.fitting import Fitter
-from ntx.plan.loans import during_pass, with_most_on_drive
+from ntx.plan.loans import EXPERT_LOAN_BYTES, during_pass, when_full, with_most_on_drive
 from ntx.plan.plan import Limits, Plan
 
 CHUNK_ROWS = (2048, 1024, 512, 256, 128, 64, 32)
 BORROWING_CHUNK_ROWS = (8192, 4096)  # only in VRAM that the weights lend, or that is to spare
-DRIVE_CHUNK_ROWS = 16384  # and only where each chunk reads the drive
+DRIVE_CHUNK_ROWS = 16384  # and only where each chunk reads the drive, or brings experts
 SLICED_CHUNK_ROWS = (32768, 16384, 8192, 4096)  # there, a mixture can take each layer in slices
 _SLICE_ROWS = (8192, 4096, 2048, 1024)
 _WORTH_SLICING = 0.8  # of the transfers for a token. The link hides less well behind computing than the drive
@@ -61,37 +61,52 @@ def borrowing(fitter: Fitter, plan: Plan, longest: int, fit: Callable[[Limits], 
         return plan
     reads, deep = plan.reads_drive, with_most_on_drive(plan)
 
-    def attempt(max_rows: int, slice_rows: int = 0) -> Plan | None:
+    def attempt(max_rows: int, slice_rows: int = 0, *, any_share: bool = False) -> Plan | None:
         limits = replace(plan.limits, max_rows=max_rows, own_rows=own_rows, slice_rows=slice_rows)
         if limits.rows_at_once <= own_rows:
             return None
         modest = fitter.footprint(limits).borrowed <= fitter.budgets.vram // _BORROWED_SHARE[reads]
-        return fit(limits) if modest and _spares_ram(fitter, limits) else None
+        return fit(limits) if (modest or any_share) and _spares_ram(fitter, limits) else None
 
     same = min(attempt(rows) or plan, plan, key=_token_cost)
 
-    def with_longest(chunks: Iterable[int], slice_rows: int = 0) -> Plan | None:
+    def longer_plans(
+        chunks: Iterable[int], slice_rows: int = 0, *, any_share: bool = False
+    ) -> Iterator[Plan]:
         for chunk in dict.fromkeys(min(each, longest) for each in chunks):
             gains = chunk > (slice_rows or rows) and _waits_for_weights(deep, chunk // 2)
-            longer = attempt(chunk, slice_rows) if gains else None
+            longer = attempt(chunk, slice_rows, any_share=any_share) if gains else None
             if longer and _token_cost(longer) <= _CHUNK_COST[reads] * _token_cost(same):
-                return longer
-        return None
+                yield longer
 
-    whole = with_longest((*[DRIVE_CHUNK_ROWS] * reads, *BORROWING_CHUNK_ROWS, *CHUNK_ROWS)) or same
-    if not reads or not whole.experts or whole.streams:
+    usual = longer_plans((*[DRIVE_CHUNK_ROWS] * reads, *BORROWING_CHUNK_ROWS, *CHUNK_ROWS))
+    # A window's frames grow with the chunk too, so its share alone does not bound what it takes.
+    whole = next((each for each in usual if not each.window_loans or _leaves_enough(each, same)), same)
+    if not whole.experts or whole.streams:
         return whole
+    if not reads:
+        # The link is mostly idle between two layers' experts, so each crossing that is saved counts in full.
+        chunks = (each for each in (DRIVE_CHUNK_ROWS, *BORROWING_CHUNK_ROWS) if each > whole.limits.max_rows)
+        return next(
+            (each for each in longer_plans(chunks, any_share=True) if _leaves_enough(each, whole)), whole
+        )
     best, least = whole, _WORTH_SLICING * _prompt_cost(with_most_on_drive(whole))
     for slice_rows in _SLICE_ROWS:
         if _link_bytes(deep, slice_rows) / slice_rows >= least:
             break
-        sliced = with_longest(SLICED_CHUNK_ROWS, slice_rows)
+        sliced = next(longer_plans(SLICED_CHUNK_ROWS, slice_rows), None)
         if not sliced:
             continue
         deep_sliced = with_most_on_drive(sliced)
         if _keeps_two_layers(deep_sliced) and (cost := _prompt_cost(deep_sliced)) < least:
             best, least = sliced, cost
     return best
+
+
+def _leaves_enough(plan: Plan, other: Plan) -> bool:
+    """What a chunk may borrow, the context and further answers cannot. Loans always leave a little spilled."""
+    spilled, before = (when_full(each).spilled_bytes for each in (plan, other))
+    return spilled <= before + EXPERT_LOAN_BYTES and len(plan.state_loans) >= len(other.state_loans)
 
 
 def _link_bytes(plan: Plan, rows: int) -> int:

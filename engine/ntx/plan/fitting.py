@@ -10,7 +10,7 @@ from ntx.gguf.tensor import TensorInfo
 from ntx.plan.budgets import Budgets
 from ntx.plan.experts import ExpertPlan, landing_room, least_room, place_mixture
 from ntx.plan.host import HostProfile
-from ntx.plan.loans import can_drop_for_context, with_chunk_loans, with_state_loans
+from ntx.plan.loans import can_drop_for_context, with_chunk_loans, with_state_loans, with_window_loans
 from ntx.plan.placement import (
     PADDING_A,
     READ_BLOCK,
@@ -60,7 +60,7 @@ class Fitter:
     def attempt(self, limits: Limits, copies: bool, reads: bool, *, lends: bool = False) -> Plan | None:
         """The plan with such rings, if there is room for it. With `lends`, experts can leave VRAM later."""
         footprint = self.footprint(limits)
-        lends = lends or footprint.borrowed > 0
+        lends = lends or footprint.borrowed + footprint.window_borrowed > 0
         # Rings get a small part of whatever they would leave to the weights.
         spare = self._room(*self._overheads(footprint, self._rings(0, copies, reads)))
         shared = [room for room, used in zip(spare, (copies, reads), strict=True) if used] or [spare[1]]
@@ -90,6 +90,8 @@ class Fitter:
             unplaced_kv_bytes=footprint.kv_unplaced,
         )
         lending = self._lending(plan, footprint.borrowed) if footprint.borrowed else plan
+        if lending and footprint.window_spilled:
+            lending = with_window_loans(lending, footprint, self._kept)
         if (
             lending
             and limits.drops_for_context
@@ -184,6 +186,8 @@ class Fitter:
         }
         if footprint.recurrent_host:
             ram["checkpoints"] = footprint.recurrent_host
+        if footprint.window_spilled:
+            ram["spilled window"] = footprint.window_spilled
         if footprint.kv_idle:
             ram["idle prefixes"] = footprint.kv_idle
         if self.stores_prefixes:
@@ -196,6 +200,7 @@ class Fitter:
         weights = total_bytes([*all_matrices(self.network), *expert_tensors(self.network)])
         streamed = weights - max(0, self.budgets.vram - sum(vram.values()))
         pinned = streamed + footprint.kv_spilled + footprint.kv_idle + footprint.recurrent_host
+        pinned += footprint.window_spilled
         if footprint.kv_unplaced:
             pinned = self.budgets.ram
         page_tables = max(0, min(self.budgets.ram, pinned)) // _PAGE_TABLE_SHARE

@@ -6,6 +6,7 @@ RAM has no room for it, it has no place at all until then, and the weights go to
 
 It is also made for short passes. A prompt's chunk takes the room for its activations from other weights.
 And it is made for few answers at once. A further one's recurrent state trades places with experts.
+The frames of a sliding window do so with any weights, for a long pass as for further answers.
 """
 
 import itertools
@@ -15,20 +16,21 @@ from dataclasses import replace
 from ntx.blocks.weights import Use
 from ntx.gguf.tensor import TensorInfo
 from ntx.plan.placement import READ_BLOCK, Split
-from ntx.plan.plan import Loan, Plan
+from ntx.plan.plan import Footprint, Loan, Plan
+from ntx.plan.windows import OWN_REACH
 from ntx.sizes import MIB, round_up
 
-_EXPERT_LOAN_BYTES = 48 * MIB  # a few hundred tokens' worth, so that loans are rare but none idles much VRAM
+EXPERT_LOAN_BYTES = 48 * MIB  # a few hundred tokens' worth, so that loans are rare but none idles much VRAM
 _STATE_SHARE = 8  # of the experts' VRAM, at most: the context cannot borrow that part
+KV_VALUE_BYTES = {False: 2, True: 34 / 32}  # by whether they are quantised
 _GOLDEN = 0.6180339887
 
 
 def loans_of(plan: Plan) -> list[Loan]:
     """To the context, in their order. They fit a spilled cache's RAM, or cover one that has none."""
     loans, room = [], plan.growth_bytes
-    offers = (
-        _on_offer(_after(plan, plan.chunk_loans + plan.state_loans), room, plan.never_lent) if room else ()
-    )
+    left = _after(plan, plan.chunk_loans + plan.window_loans + plan.state_loans)
+    offers = _on_offer(left, room, plan.never_lent) if room else ()
     if plan.limits.drops_for_context:
         return [*_first(offers, room)]
     for loan in offers:
@@ -55,9 +57,16 @@ def with_chunk_loans(plan: Plan, borrowed: int, kept: Collection[TensorInfo] = (
     return replace(lending, ram_overhead={**plan.ram_overhead, "weights that a prompt displaces": lent})
 
 
+def with_window_loans(plan: Plan, footprint: Footprint, kept: Collection[TensorInfo] = ()) -> Plan | None:
+    """None if too little can be lent, or only more than the spilled frames have room for in RAM."""
+    wanted = footprint.window_borrowed
+    loans = _first(_on_offer(_after(plan, plan.chunk_loans), wanted, kept), wanted)
+    return replace(plan, window_loans=loans) if wanted <= _total(loans) <= footprint.window_spilled else None
+
+
 def with_state_loans(plan: Plan, state_bytes: int) -> Plan:
     """A state in RAM crosses the link twice in every pass, and the least likely experts seldom do."""
-    left = _after(plan, plan.chunk_loans).experts
+    left = _after(plan, plan.chunk_loans + plan.window_loans).experts
     if not left or not left.transit_bytes or plan.reads_drive:
         return plan
     spare = [pool.slots_a for pool in left.pools]
@@ -109,10 +118,20 @@ def borrowed_by(plan: Plan, rows: int) -> int:
     return by_a_slice * (min(rows, at_once) - own) // (at_once - own) + lasting * max(0, rows - at_once)
 
 
+def borrowed_by_window(plan: Plan, rows: int) -> int:
+    """About what its frames borrow for a pass of so many rows of one sequence."""
+    window = next((state for state in plan.network.states if state.window), None)
+    if not window or not plan.window_loans:
+        return 0
+    row_bytes = plan.network.states[window] * window.token_values * KV_VALUE_BYTES[plan.limits.kv_quantized]
+    return round(max(0, rows - OWN_REACH) * row_bytes)
+
+
 def during_pass(plan: Plan, rows: int) -> Plan:
     """Where the weights lie during a pass of so many rows."""
     loans = _first(plan.chunk_loans, borrowed_by(plan, rows))
-    return _after(plan, loans, dropping=plan.drops_chunk_loans)
+    lending = _after(plan, loans, dropping=plan.drops_chunk_loans)
+    return _after(lending, _first(plan.window_loans, borrowed_by_window(plan, rows)))
 
 
 def _total(loans: Iterable[Loan]) -> int:
@@ -158,7 +177,7 @@ def _expert_loans(plan: Plan, wanted: int) -> list[Loan]:
         return []
     paced = []
     for number, pool in enumerate(plan.experts.pools):
-        step = max(1, min(_EXPERT_LOAN_BYTES, wanted // 8) // pool.slot_bytes)
+        step = max(1, min(EXPERT_LOAN_BYTES, wanted // 8) // pool.slot_bytes)
         for first in range(0, pool.slots_a, step):
             slots = min(step, pool.slots_a - first)
             paced.append((first / pool.slots_a, Loan(slots * pool.slot_bytes, pool=number, slots=slots)))

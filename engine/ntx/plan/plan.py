@@ -43,6 +43,7 @@ class Limits:
     slice_rows: int = 0  # a longer pass takes each layer in slices of so many. With 0, none does
     # The spilled tokens have no RAM either. The weights that make room for them go to the drive.
     drops_for_context: bool = False
+    spills_window: bool = False  # its frames lie in RAM, apart from those that one answer needs
 
     @property
     def rows_at_once(self) -> int:
@@ -62,6 +63,8 @@ class Footprint:
     kv_idle: int = 0
     borrowed: int = 0  # by the longest pass, beyond the workspace
     kv_unplaced: int = 0  # in place of `kv_spilled`, where that gets no RAM
+    window_spilled: int = 0
+    window_borrowed: int = 0  # the most of that which a pass needs in VRAM
 
 
 class Loan(NamedTuple):
@@ -96,6 +99,7 @@ class Plan:
     chunk_loans: tuple[Loan, ...] = ()  # that the longest pass takes, in their order
     unplaced_kv_bytes: int = 0  # of the spilled tokens, if they have no RAM
     state_loans: tuple[Loan, ...] = ()  # each brings a further sequence's recurrent state into VRAM
+    window_loans: tuple[Loan, ...] = ()  # for the frames of a long pass, or of further answers
 
     @property
     def device(self) -> str:

@@ -185,7 +185,8 @@ class _Search:
         for limits in chunks_without_streaming(fitter, choices):
             if plan := self._resident(limits):
                 return plan
-        for limits in chunks_for_streaming(fitter, choices) if workload.may_stream else ():
+        chunked = chunks_for_streaming(fitter, choices) if workload.may_stream else ()
+        for limits in map(self._with_window_spilled, chunked):
             plan, spilling = self._streaming(limits), self._spilling(limits)
             spilled = self._streaming(spilling) if spilling != limits else None
             # A context that is seldom full should keep weights neither out of VRAM nor out of RAM.
@@ -210,12 +211,28 @@ class _Search:
         spilling = self._spilling(limits)
         if (whole := attempt(limits)) or spilling == limits or not self.workload.may_stream:
             return whole
+
+        def filled(limits: Limits, lends: bool) -> Plan | None:
+            if not (plan := attempt(limits, lends)):
+                return None
+            plan = attempt(self._ready_for_depth(plan), lends) or plan
+            return attempt(self._ready_for_depth(_with_spare_room_used(plan)), lends) or plan
+
         # Lending needs room for weights to pass through. Without it, a long context is read from RAM.
-        for lends in (True, False):
-            if plan := attempt(spilling, lends):
-                plan = attempt(self._ready_for_depth(plan), lends) or plan
-                return attempt(self._ready_for_depth(_with_spare_room_used(plan)), lends) or plan
-        return None
+        window = self._spilling_window(spilling)
+        return (window and filled(window, True)) or filled(spilling, True) or filled(spilling, False)
+
+    def _spilling_window(self, limits: Limits) -> Limits | None:
+        """Decoding needs few of its frames. None unless the others take a noticeable part of a card."""
+        fitter, spilling = self.fitter, replace(limits, spills_window=True)
+        least = (_UNNOTICED - 1) * fitter.budgets.vram
+        return spilling if fitter.host.gpu and fitter.footprint(spilling).window_spilled > least else None
+
+    def _with_window_spilled(self, limits: Limits) -> Limits:
+        """Not beside a drive, where its frames would take RAM from the weights."""
+        spilling = self._spilling_window(limits)
+        plan = spilling and self._streaming(self._spilling(spilling))
+        return spilling if spilling and plan and not plan.reads_drive else limits
 
     def _spilling(self, limits: Limits) -> Limits:
         spilled = limits.context + limits.extra_tokens - SHORT_CONTEXT

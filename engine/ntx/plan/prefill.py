@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from ntx.blocks.operations import Compute, Convolve, Delta, KvShape
 from ntx.blocks.weights import Use
 from ntx.plan.host import Rates
-from ntx.plan.loans import at_depth, during_pass
+from ntx.plan.loans import at_depth, borrowed_by_window, during_pass
 from ntx.plan.placement import as_used
 from ntx.plan.plan import Plan
 from ntx.plan.speed import is_in_slices, kernel_count, state_reads
@@ -27,10 +27,13 @@ _EXPERT_COPY_EFFICIENCY = 0.9  # each expert is a copy of its own
 
 def prefill_tok_s(plan: Plan, rates: Rates, products: float, tokens: int) -> float:
     """`products` is how many times a second the compute unit multiplies a weight by a value."""
-    return tokens / sum(
+    # A window's loan crosses the link both ways before the first chunk can start.
+    traded = 2 * borrowed_by_window(plan, min(tokens, plan.limits.max_rows))
+    reading = sum(
         _chunk_seconds(during_pass(at_depth(plan, end), end - start), rates, products, start, end)
         for start, end in _cut(0, tokens, plan.limits.max_rows)
     )
+    return tokens / (reading + (traded / rates.link if rates.link else 0))
 
 
 def _cut(start: int, end: int, most: int) -> Iterable[tuple[int, int]]:

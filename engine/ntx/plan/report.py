@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 
 from ntx.figures import format_figure
 from ntx.plan.host import Rates
-from ntx.plan.loans import borrowed_by, when_full
+from ntx.plan.loans import borrowed_by, borrowed_by_window, when_full
 from ntx.plan.plan import Plan
 from ntx.plan.sharing import Sharing
 from ntx.plan.speed import Estimate, advice
@@ -70,7 +70,7 @@ def detail_lines(plan: Plan) -> Iterator[str]:
         )
         yield f"Experts, {basis}: {hits_line(experts.hit_rates, experts.token_bytes)}"
     yield from plan.budgets.notes
-    borrowed = borrowed_by(plan, plan.limits.max_rows)
+    borrowed = borrowed_by(plan, plan.limits.max_rows) + borrowed_by_window(plan, plan.limits.max_rows)
     loan = f", for which the weights lend {format_size(borrowed)} of VRAM" if borrowed else ""
     slices = f" in slices of {plan.limits.slice_rows}" if plan.limits.slice_rows else ""
     yield f"Prefill chunk: {plan.limits.max_rows} tokens{slices}{loan}"

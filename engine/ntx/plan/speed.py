@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ntx.blocks.operations import Attend, Compute, Experts, Formula, KvShape, Route
 from ntx.plan.host import Contention, Rates
-from ntx.plan.loans import at_depth
+from ntx.plan.loans import KV_VALUE_BYTES, at_depth
 from ntx.plan.placement import multiplied_matrices, total_bytes
 from ntx.plan.plan import Plan
 from ntx.sizes import GIB, format_size
@@ -25,7 +25,6 @@ _LARGEST_WHOLE_HEAD = 256  # a GPU takes larger ones in slices
 _IN_SLICES_EFFICIENCY, _IN_SLICES_KERNELS = 0.32, 5  # the second counts beyond those of other attention
 _HAND_OVER_SECONDS = 20e-6  # for each layer whose attention the CPU shares
 _SHARED_LAYER_SECONDS = 60e-6  # and for each whose weights it shares
-_KV_VALUE_BYTES = {False: 2, True: 34 / 32}  # by whether they are quantised
 _DEALING_SECONDS = 10e-6  # for a routed layer on a GPU to hand its misses to the CPU and the link
 # With a drive, the host looks up each such layer's picks. Short bursts do not reach a path's steady rate.
 _ROUTING_SECONDS = 25e-6
@@ -58,7 +57,7 @@ def state_reads(plan: Plan, depth: int) -> StateReads:
     """`plan` is as it stands at that depth."""
     total = spilled = in_slices = 0.0
     for state, layers in plan.network.states.items():
-        token = layers * state.token_values * _KV_VALUE_BYTES[plan.limits.kv_quantized]
+        token = layers * state.token_values * KV_VALUE_BYTES[plan.limits.kv_quantized]
         reach, read = min(depth, state.window or depth), state.seen(depth) * token
         total += read
         in_ram = max(0, reach - plan.resident_tokens) * read / max(reach, 1)

@@ -7,6 +7,7 @@ _IDLE_CHECKPOINTS = 2
 # A short window's checkpoints are cheap, and each may spare a chat its whole prefill.
 _IDLE_PAGES = 64
 _CACHE_PAGES_PER_IDLE_PAGE = 16
+OWN_REACH = 64  # where frames spill, a pass of so many rows of one sequence still needs no loan
 
 
 def window_pages(size: int, sequences: int, reach: int, cache_pages: int = 0) -> int:

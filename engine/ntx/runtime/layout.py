@@ -13,7 +13,7 @@ from ntx.plan.loans import loans_of
 from ntx.plan.placement import Split
 from ntx.plan.plan import Footprint, Limits, Loan, Plan
 from ntx.plan.sharing import Sharing
-from ntx.plan.windows import window_pages
+from ntx.plan.windows import OWN_REACH, running_pages, window_pages
 from ntx.runtime.passes import PAGE_SIZE
 from ntx.sizes import round_up
 
@@ -34,13 +34,31 @@ def window_frames(state: KvShape, limits: Limits) -> int:
     return frames if frames < kv_pages(limits) else 0
 
 
+def _spilled_frames(network: Network, limits: Limits) -> tuple[int, int]:
+    """Of the first arena: how many lie in RAM, and how many of those a pass may need."""
+    state = next((each for each in network.program.groups if window_frames(each, limits)), None)
+    if not state or not limits.sequences or not limits.spills_window:
+        return 0, 0
+    own = running_pages(state.window, 1, min(OWN_REACH, limits.max_rows))
+    return window_frames(state, limits) - own, running_pages(
+        state.window, limits.sequences, limits.max_rows
+    ) - own
+
+
 def footprint(device: _native.Device, network: Network, limits: Limits) -> Footprint:
     # The embedding's tier is not known yet, and it needs the most buffers in tier C.
     embedding = _matrix(network.embedding, Split(0, 0, network.embedding.rows))
     native = _native.Network(network.program)
     table_row_bytes = max((table.row_bytes for table in network.tensors(Use.TABLE)), default=0)
-    *own, borrowed = _native.footprint(device, native, _limits(network, limits), embedding, table_row_bytes)
-    whole = replace(Footprint(*own), borrowed=borrowed)
+    *own, borrowed, window_spilled, frame_bytes = _native.footprint(
+        device, native, _limits(network, limits), embedding, table_row_bytes
+    )
+    whole = replace(
+        Footprint(*own),
+        borrowed=borrowed,
+        window_spilled=window_spilled,
+        window_borrowed=_spilled_frames(network, limits)[1] * frame_bytes,
+    )
     if limits.drops_for_context:
         return replace(whole, kv_spilled=0, kv_unplaced=whole.kv_spilled)
     if not limits.idle_tokens:
@@ -76,7 +94,8 @@ def model_layout(gguf: GgufFile, plan: Plan, sharing: Sharing | None = None) -> 
             else _native.Loan(ABSENT, at.pool, at.slots)
         )
 
-    layout.loans = [[*map(loan, each)] for each in (loans_of(plan), plan.chunk_loans, plan.state_loans)]
+    by_borrower = loans_of(plan), plan.chunk_loans, plan.state_loans, plan.window_loans
+    layout.loans = [[*map(loan, each)] for each in by_borrower]
     layout.drops_chunk_loans = plan.drops_chunk_loans
     return layout
 
@@ -104,6 +123,7 @@ def _limits(network: Network, limits: Limits) -> _native.Limits:
     native.spilled_pages = limits.spilled_tokens // PAGE_SIZE + idle_pages(limits)
     native.staged_pages = round_up(limits.staged_tokens, PAGE_SIZE) // PAGE_SIZE
     native.window_frames = [window_frames(state, limits) for state in network.program.groups]
+    native.spilled_frames = _spilled_frames(network, limits)[0]
     return native
 
 

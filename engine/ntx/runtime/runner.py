@@ -86,9 +86,9 @@ class Runner:
         self._fixed_bytes = plan.fixed_bytes
         self._lent_bytes = [
             [0, *itertools.accumulate(loan.nbytes * bool(loan.matrix) for loan in loans)]
-            for loans in (loans_of(plan), plan.chunk_loans)
+            for loans in (loans_of(plan), plan.chunk_loans, plan.state_loans, plan.window_loans)
         ]
-        self._lent_to_context = 0  # and moved to RAM, in the last pass
+        self._lent_to_context = 0  # with its window, and moved to RAM, in the last pass
         self.context = plan.limits.context
         self.kv_pages = kv_pages(plan.limits)
         self.idle_pages = idle_pages(plan.limits)
@@ -153,9 +153,11 @@ class Runner:
         share = self.sharing.share(len(rows), self._lent_to_context)
         tokens = self._framed().forward(rows, page_tables, draws, share, self.sharing.spilled_kv)
         if self.plan.rings.copy_slots:
-            to_context, to_pass = map(operator.getitem, self._lent_bytes, self._loaded().loans_out())
+            to_context, to_pass, _, to_window = map(
+                operator.getitem, self._lent_bytes, self._loaded().loans_out()
+            )
             dropped = to_context if self.dear_pages else 0
-            self._lent_to_context = to_context - dropped
+            self._lent_to_context = to_context - dropped + to_window
             in_ram = self._fixed_bytes["B"] + self._lent_to_context + to_pass
             self.link_bytes += in_ram - int(share * in_ram) + self._fixed_bytes["C"] + dropped
         if (earlier := self.expert_counts) is not None:
