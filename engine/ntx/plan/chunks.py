@@ -104,7 +104,7 @@ def borrowing(fitter: Fitter, plan: Plan, longest: int, fit: Callable[[Limits], 
 
 
 def _leaves_enough(plan: Plan, other: Plan) -> bool:
-    """What a chunk may borrow, the context and further answers cannot. Loans always leave a little spilled."""
+    """What a chunk may borrow, the context and further answers cannot. A little always stays spilled."""
     spilled, before = (when_full(each).spilled_bytes for each in (plan, other))
     return spilled <= before + EXPERT_LOAN_BYTES and len(plan.state_loans) >= len(other.state_loans)
 

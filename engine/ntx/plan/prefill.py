@@ -27,8 +27,9 @@ _EXPERT_COPY_EFFICIENCY = 0.9  # each expert is a copy of its own
 
 def prefill_tok_s(plan: Plan, rates: Rates, products: float, tokens: int) -> float:
     """`products` is how many times a second the compute unit multiplies a weight by a value."""
-    # A window's loan crosses the link both ways before the first chunk can start.
-    traded = 2 * borrowed_by_window(plan, min(tokens, plan.limits.max_rows))
+    # What trades places with weights crosses the link both ways, and the next chunk waits for that.
+    of_context = plan.spilled_bytes - at_depth(plan, tokens).spilled_bytes
+    traded = 2 * (of_context + borrowed_by_window(plan, min(tokens, plan.limits.max_rows)))
     reading = sum(
         _chunk_seconds(during_pass(at_depth(plan, end), end - start), rates, products, start, end)
         for start, end in _cut(0, tokens, plan.limits.max_rows)
