@@ -114,10 +114,10 @@ def test_a_planned_window_spills_within_its_budget_and_changes_no_bit(tmp_path, 
     assert answer(tight) == answer(replace(whole, plan=replace(whole.plan, limits=limits)))
 
 
-def planned(preset, sequences=1, **options):
+def planned(preset, sequences=1, ctx=32768, **options):
     network = imagined_network(cut_blueprint(preset, 0), "q4_k_m")
     measure = functools.partial(footprint, open_device("cpu", 1).native, network)
-    options = RuntimeOptions(ctx=32768, **options)
+    options = RuntimeOptions(ctx=ctx, **options)
     return plan_network(network, host(), options, measure, Workload(sequences=sequences))
 
 
@@ -135,6 +135,11 @@ def test_a_card_that_holds_the_weights_keeps_them_at_depth():
     plan = planned("gemma-4-31b", vram=23 * GIB)
     assert plan.window_loans and plan.limits.max_rows == 2048
     assert when_full(plan).pass_bytes["B"] < 100 * MIB
+
+
+def test_prompts_pay_for_no_loan_where_an_agents_context_fits_anyway():
+    plan = planned("gemma-3-27b", ctx=131072, vram=23 * GIB)
+    assert 32768 < plan.resident_tokens < 131072 and not plan.limits.spills_window
 
 
 def test_no_frame_spills_where_all_fits_or_the_drive_is_read():

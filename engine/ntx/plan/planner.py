@@ -30,6 +30,7 @@ from ntx.plan.windows import window_pages
 from ntx.sizes import MIB, round_up
 
 SHORT_CONTEXT = 4096  # this much of the KV cache has VRAM of its own, and a default context is no shorter
+_AGENT_CONTEXT = 32768
 _KV_GROUP = _PAGE_SIZE = 32
 _SMALLEST_SHARED_TIER = 512 * MIB
 _UNNOTICED = 1.02  # a longer default context may make a short chat stream so much more
@@ -219,8 +220,10 @@ class _Search:
             return attempt(self._ready_for_depth(_with_spare_room_used(plan)), lends) or plan
 
         # Lending needs room for weights to pass through. Without it, a long context is read from RAM.
-        window = self._spilling_window(spilling)
-        return (window and filled(window, True)) or filled(spilling, True) or filled(spilling, False)
+        plan = filled(spilling, True) or filled(spilling, False)
+        # A spilled window costs each prompt a loan, which only a context that would soon lack VRAM repays.
+        window = None if plan and plan.resident_tokens >= _AGENT_CONTEXT else self._spilling_window(spilling)
+        return (window and filled(window, True)) or plan
 
     def _spilling_window(self, limits: Limits) -> Limits | None:
         """Decoding needs few of its frames. None unless the others take a noticeable part of a card."""

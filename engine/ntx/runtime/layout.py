@@ -40,9 +40,8 @@ def _spilled_frames(network: Network, limits: Limits) -> tuple[int, int]:
     if not state or not limits.sequences or not limits.spills_window:
         return 0, 0
     own = running_pages(state.window, 1, min(OWN_REACH, limits.max_rows))
-    return window_frames(state, limits) - own, running_pages(
-        state.window, limits.sequences, limits.max_rows
-    ) - own
+    needed = running_pages(state.window, limits.sequences, limits.max_rows)
+    return window_frames(state, limits) - own, needed - own
 
 
 def footprint(device: _native.Device, network: Network, limits: Limits) -> Footprint:
