@@ -45,6 +45,7 @@ add_library(
   graph/mixture_ahead.cpp
   graph/mixture_picked.cpp
   graph/model.cpp
+  graph/model_loans.cpp
   graph/model_slices.cpp
   graph/model_state.cpp
   graph/ngram_table.cpp

@@ -9,7 +9,7 @@ from ntx.plan.plan import Limits, Plan
 
 CHUNK_ROWS = (2048, 1024, 512, 256, 128, 64, 32)
 BORROWING_CHUNK_ROWS = (8192, 4096)  # only in VRAM that the weights lend, or that is to spare
-DRIVE_CHUNK_ROWS = 16384  # and only where each chunk reads the drive, or brings experts
+LONGEST_WHOLE_ROWS = 16384  # and only where each chunk reads the drive, or brings experts
 SLICED_CHUNK_ROWS = (32768, 16384, 8192, 4096)  # there, a mixture can take each layer in slices
 _SLICE_ROWS = (8192, 4096, 2048, 1024)
 _WORTH_SLICING = 0.8  # of the transfers for a token. The link hides less well behind computing than the drive
@@ -79,17 +79,16 @@ def borrowing(fitter: Fitter, plan: Plan, longest: int, fit: Callable[[Limits], 
             if longer and _token_cost(longer) <= _CHUNK_COST[reads] * _token_cost(same):
                 yield longer
 
-    usual = longer_plans((*[DRIVE_CHUNK_ROWS] * reads, *BORROWING_CHUNK_ROWS, *CHUNK_ROWS))
+    usual = longer_plans((*[LONGEST_WHOLE_ROWS] * reads, *BORROWING_CHUNK_ROWS, *CHUNK_ROWS))
     # A window's frames grow with the chunk too, so its share alone does not bound what it takes.
     whole = next((each for each in usual if not each.window_loans or _leaves_enough(each, same)), same)
     if not whole.experts or whole.streams:
         return whole
     if not reads:
         # The link is mostly idle between two layers' experts, so each crossing that is saved counts in full.
-        chunks = (each for each in (DRIVE_CHUNK_ROWS, *BORROWING_CHUNK_ROWS) if each > whole.limits.max_rows)
-        return next(
-            (each for each in longer_plans(chunks, any_share=True) if _leaves_enough(each, whole)), whole
-        )
+        chunks = [at for at in (LONGEST_WHOLE_ROWS, *BORROWING_CHUNK_ROWS) if at > whole.limits.max_rows]
+        longer = longer_plans(chunks, any_share=True)
+        return next((each for each in longer if _leaves_enough(each, whole)), whole)
     best, least = whole, _WORTH_SLICING * _prompt_cost(with_most_on_drive(whole))
     for slice_rows in _SLICE_ROWS:
         if _link_bytes(deep, slice_rows) / slice_rows >= least:
