@@ -22,7 +22,6 @@ from ntx.sizes import MIB, round_up
 
 EXPERT_LOAN_BYTES = 48 * MIB  # a few hundred tokens' worth, so that loans are rare but none idles much VRAM
 _STATE_SHARE = 8  # of the experts' VRAM, at most: the context cannot borrow that part
-KV_VALUE_BYTES = {False: 2, True: 34 / 32}  # by whether they are quantised
 _GOLDEN = 0.6180339887
 
 
@@ -123,8 +122,7 @@ def borrowed_by_window(plan: Plan, rows: int) -> int:
     window = next((state for state in plan.network.states if state.window), None)
     if not window or not plan.window_loans:
         return 0
-    row_bytes = plan.network.states[window] * window.token_values * KV_VALUE_BYTES[plan.limits.kv_quantized]
-    return round(max(0, rows - OWN_REACH) * row_bytes)
+    return round(max(0, rows - OWN_REACH) * plan.token_state_bytes[window])
 
 
 def during_pass(plan: Plan, rows: int) -> Plan:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ntx.blocks.network import Network
+from ntx.blocks.operations import KvShape
 from ntx.blocks.weights import EVERY_PASS, Use
 from ntx.gguf.tensor import TensorInfo
 from ntx.plan.budgets import Budgets
@@ -20,6 +21,8 @@ from ntx.plan.placement import (
     held_bytes,
     total_bytes,
 )
+
+_KV_VALUE_BYTES = {False: 2, True: 34 / 32}  # by whether they are quantised
 
 
 @dataclass(frozen=True)
@@ -132,6 +135,14 @@ class Plan:
     @property
     def resident_tokens(self) -> int:
         return self.limits.context + self.limits.extra_tokens - self.limits.spilled_tokens
+
+    @property
+    def token_state_bytes(self) -> dict[KvShape, float]:
+        """What a token stores in all the layers of each shape."""
+        value_bytes = _KV_VALUE_BYTES[self.limits.kv_quantized]
+        return {
+            state: layers * state.token_values * value_bytes for state, layers in self.network.states.items()
+        }
 
     @property
     def tier_bytes(self) -> dict[str, int]:

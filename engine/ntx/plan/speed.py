@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ntx.blocks.operations import Attend, Compute, Experts, Formula, KvShape, Route
 from ntx.plan.host import Contention, Rates
-from ntx.plan.loans import KV_VALUE_BYTES, at_depth
+from ntx.plan.loans import at_depth
 from ntx.plan.placement import multiplied_matrices, total_bytes
 from ntx.plan.plan import Plan
 from ntx.sizes import GIB, format_size
@@ -56,8 +56,7 @@ class StateReads(NamedTuple):
 def state_reads(plan: Plan, depth: int) -> StateReads:
     """`plan` is as it stands at that depth."""
     total = spilled = in_slices = 0.0
-    for state, layers in plan.network.states.items():
-        token = layers * state.token_values * KV_VALUE_BYTES[plan.limits.kv_quantized]
+    for state, token in plan.token_state_bytes.items():
         reach, read = min(depth, state.window or depth), state.seen(depth) * token
         total += read
         in_ram = max(0, reach - plan.resident_tokens) * read / max(reach, 1)
