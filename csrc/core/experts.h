@@ -60,8 +60,8 @@ struct ExpertWork {
   float* outputs[kExpertParts];  // [place][ffn_width], twice, and [place][width]
   Activation activation = {};
 
-  // Unless that is fused: leaves the down matrices' input in the gates' place, with a row for each place from
-  // `first`.
+  // For a GPU, unless that is fused: leaves the down matrices' input in the gates' place, with a row for each
+  // place from `first`.
   RowWork gating(int first) const {
     const auto of = [&](ExpertPart part) {
       return Slice{outputs[part] + size_t(first) * ffn_width, ffn_width, 0, ffn_width};

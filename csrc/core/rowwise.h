@@ -13,7 +13,8 @@
 namespace ntx {
 
 // The usual approximation by tanh, written as a sigmoid.
-NTX_INLINE float gelu(float x) { return x * sigmoid(1.5957691f * (x + 0.044715f * x * x * x)); }
+constexpr float kGeluSlope = 1.5957691f, kGeluCube = 0.044715f;
+NTX_INLINE float gelu(float x) { return x * sigmoid(kGeluSlope * (x + kGeluCube * x * x * x)); }
 
 // By the error function, which Abramowitz and Stegun's formula 7.1.28 gives to within 3e-7.
 NTX_INLINE float exact_gelu(float x) {
@@ -24,9 +25,22 @@ NTX_INLINE float exact_gelu(float x) {
   return 0.5f * (x + fabsf(x) * (1 - tail));
 }
 
+NTX_INLINE float capped_product(float gate, float up, float gate_cap, float up_cap) {
+  return gate_cap * tanhf(gate / gate_cap) * sigmoid(gate) * up_cap * tanhf(up / up_cap);
+}
+
+// By comparing, which keeps NaN.
+NTX_INLINE float limited_product(float gate, float up, float limit) {
+  return silu(lesser(gate, limit)) * greater(lesser(up, limit), -limit);
+}
+
 struct Slice {
   float* data = nullptr;
   int row_stride = 0, part_stride = 0, count = 0;
+
+  NTX_INLINE float* at(int row, int part) const {
+    return data + size_t(row) * row_stride + part * part_stride;
+  }
 };
 
 // ntx/blocks/operations.py says what each one does with which operands.
@@ -83,6 +97,13 @@ struct RowWork {
     if (takes_token) work.operands[1] = {const_cast<float*>(tokens), 1, 0, 1};
     if (rotation >= 0) work.operands[1] = {const_cast<float*>(&all[rotation].cos), 2 * of_row, 0, 1};
     return work;
+  }
+
+  // Whether it is one of the activations that take a gate and an up.
+  bool is_gating() const {
+    using enum Formula;
+    return formula == kSiluProduct || formula == kGeluProduct || formula == kCappedProduct ||
+           formula == kLimitedProduct;
   }
 
   // Whether several teams may share a part, since it takes no sum.
@@ -164,10 +185,7 @@ struct RowWork {
 
   template <class Team>
   NTX_INLINE void run(Team& team, int row, int part) const {
-    const auto at = [&](int index) {
-      const Slice& slice = operands[index];
-      return slice.data + size_t(row) * slice.row_stride + part * slice.part_stride;
-    };
+    const auto at = [&](int index) { return operands[index].at(row, part); };
     const auto inverse_rms = [&](const float* values, int count) {
       return 1 /
              sqrtf(team.sum(count, [&](int i) { return values[i] * values[i]; }) / float(count) + epsilon);
@@ -245,11 +263,9 @@ struct RowWork {
       case Formula::kExactGelu:
         return team.set(out, count, [&](int i) { return exact_gelu(x[i]); });
       case Formula::kCappedProduct:
-        return team.set(out, count,
-                        [&](int i) { return a * tanhf(x[i] / a) * sigmoid(x[i]) * b * tanhf(y[i] / b); });
-      case Formula::kLimitedProduct:  // by comparing, which keeps NaN
-        return team.set(out, count,
-                        [&](int i) { return silu(lesser(x[i], a)) * greater(lesser(y[i], a), -a); });
+        return team.set(out, count, [&](int i) { return capped_product(x[i], y[i], a, b); });
+      case Formula::kLimitedProduct:
+        return team.set(out, count, [&](int i) { return limited_product(x[i], y[i], a); });
       case Formula::kSquaredRelu:
         return team.set(out, count, [&](int i) { return squared_relu(x[i]); });
       case Formula::kClip: {

@@ -42,8 +42,14 @@ void CpuExecutor::compute_rows(std::span<const RowWork> chain) {
     LoneThread team;
     for (const RowWork& work : chain) {
       if (task % parts >= work.parts) continue;
-      work.in_pass(pass_->rotations.data(), demands_.rotations, pass_->tokens.data())
-          .run(team, task / parts, task % parts);
+      const int row = task / parts, part = task % parts;
+      if (work.is_gating()) {
+        kernels_.gate(work.operands[1].at(row, part), work.operands[2].at(row, part), work.operands[0].count,
+                      {work.formula, {work.constants[0], work.constants[1]}}, false,
+                      work.operands[0].at(row, part));
+      } else {
+        work.in_pass(pass_->rotations.data(), demands_.rotations, pass_->tokens.data()).run(team, row, part);
+      }
     }
   });
 }

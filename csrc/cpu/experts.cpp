@@ -1,7 +1,5 @@
 #include "cpu/experts.h"
 
-#include "cpu/team.h"
-
 namespace ntx::cpu {
 namespace {
 
@@ -13,7 +11,7 @@ void multiply_jobs(Multiplier& multiplier, const Input& input, RowOf row_of, con
   std::vector<Product> products;
   std::vector<RowRange> inputs;
   const auto flush = [&] {
-    multiplier.set_input(input, int(chosen.size()), chosen.data());
+    multiplier.set_input(input, int(chosen.size()), chosen.data(), work.activation);
     multiplier.multiply(products, inputs.data());
     chosen.clear(), products.clear(), inputs.clear();
   };
@@ -33,12 +31,6 @@ void multiply_jobs(Multiplier& multiplier, const Input& input, RowOf row_of, con
 
 }  // namespace
 
-// Inlined, it makes GCC warn of the operands that only other formulas have.
-[[gnu::noinline]] void run_alone(const RowWork& work, int rows) {
-  LoneThread team;
-  for (int row = 0; row < rows; ++row) work.run(team, row, 0);
-}
-
 Input expanding_input(const ExpertWork& work) {
   return {.values = work.values, .width = work.width, .norm = work.norm, .norm_epsilon = work.norm_epsilon};
 }
@@ -46,8 +38,9 @@ Input expanding_input(const ExpertWork& work) {
 Input contracting_input(const ExpertWork& work) {
   return {.values = work.outputs[kGate],
           .width = work.ffn_width,
-          .up = work.activation.is_fused() ? work.outputs[kUp] : nullptr,
-          .clamped = work.clamped};
+          .up = work.activation.is_gated() ? work.outputs[kUp] : nullptr,
+          .clamped = work.clamped,
+          .squared_relu = !work.activation.is_gated()};
 }
 
 void expand(Multiplier& multiplier, const ExpertWork& work, std::span<const ExpertJob> jobs) {
@@ -58,8 +51,6 @@ void expand(Multiplier& multiplier, const ExpertWork& work, std::span<const Expe
 }
 
 void contract(Multiplier& multiplier, const ExpertWork& work, std::span<const ExpertJob> jobs) {
-  for (const ExpertJob& job : jobs.first(work.activation.is_fused() ? 0 : jobs.size()))
-    run_alone(work.gating(job.places.first), job.places.count);
   multiply_jobs(
       multiplier, contracting_input(work), [](int place) { return place; }, work, jobs, {{kDown}},
       work.width);

@@ -7,8 +7,6 @@ namespace ntx::cpu {
 
 Input expanding_input(const ExpertWork& work);
 Input contracting_input(const ExpertWork& work);
-// On the calling thread.
-void run_alone(const RowWork& work, int rows);
 
 void expand(Multiplier& multiplier, const ExpertWork& work, std::span<const ExpertJob> jobs);
 void contract(Multiplier& multiplier, const ExpertWork& work, std::span<const ExpertJob> jobs);

@@ -135,7 +135,9 @@ struct Scratch {
 
 struct Kernels {
   const char* name;
-  void (*gate)(const float* gate, const float* up, int count, bool clamped, float* out);
+  // Only the usual activation may be `clamped`. `out` may be `gate`.
+  void (*gate)(const float* gate, const float* up, int count, Activation activation, bool clamped,
+               float* out);
   void (*narrow)(const float* values, int count, uint16_t* halves);
   // Fills in one row's quants, scales and sums from its values.
   void (*quantize)(const Activations& input, int row);

@@ -39,7 +39,7 @@ Multiplier::Multiplier(int max_width, int max_rows, ThreadPool& pool, const Kern
   activations_.sums_16 = activations_.sums_32 + count / 32;
 }
 
-void Multiplier::set_input(const Input& input, int rows, const int* chosen) {
+void Multiplier::set_input(const Input& input, int rows, const int* chosen, Activation activation) {
   activations_.rows = rows;
   activations_.width = input.width;
   activations_.stride = round_up(input.width, kSpan);
@@ -48,15 +48,16 @@ void Multiplier::set_input(const Input& input, int rows, const int* chosen) {
   const int stretches = ceil_div(activations_.stride, stretch);
   pool_.for_each(rows * stretches, [&](int index, int) {
     const int row = index / stretches, first = index % stretches * stretch;
-    prepare(input, chosen ? chosen[row] : row, first,
+    prepare(input, activation, chosen ? chosen[row] : row, first,
             activations_.stretch(row, first, lesser(stretch, activations_.stride - first)));
   });
 }
 
-void Multiplier::prepare(const Input& input, int from, int first, const Activations& to) const {
+void Multiplier::prepare(const Input& input, Activation activation, int from, int first,
+                         const Activations& to) const {
   const size_t offset = size_t(from) * input.width + first;
   if (input.up) {
-    kernels_.gate(input.values + offset, input.up + offset, to.width, input.clamped, to.values);
+    kernels_.gate(input.values + offset, input.up + offset, to.width, activation, input.clamped, to.values);
   } else if (input.silu) {
     std::transform(input.values + offset, input.values + offset + to.width, to.values, silu);
   } else if (input.squared_relu) {

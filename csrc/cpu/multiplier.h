@@ -12,8 +12,9 @@ class Multiplier {
   static size_t bytes(int max_width, int max_rows, int threads);
   Multiplier(int max_width, int max_rows, ThreadPool& pool, const Kernels& kernels);
 
-  // Takes `rows` rows of the input: the first ones, or those in `chosen`.
-  void set_input(const Input& input, int rows, const int* chosen = nullptr);
+  // Takes `rows` rows of the input: the first ones, or those in `chosen`. `activation` joins them with an
+  // `up`.
+  void set_input(const Input& input, int rows, const int* chosen = nullptr, Activation activation = {});
   // With `inputs`, each product multiplies its own range of those rows.
   void multiply(std::span<const Product> products, const RowRange* inputs = nullptr);
   // Until `ready` says that their input has come, each thread fetches the first weights that it will
@@ -43,7 +44,7 @@ class Multiplier {
     std::atomic<uint64_t> range_{0};
   };
 
-  void prepare(const Input& input, int from, int first, const Activations& to) const;
+  void prepare(const Input& input, Activation activation, int from, int first, const Activations& to) const;
   void cut_steps(std::span<const Product> products, const RowRange* inputs, int input_rows, int width);
   RowRange rows_of(const Step& step, int owner) const;
   std::span<const uint8_t> weights_of(int step, int owner, int width) const;

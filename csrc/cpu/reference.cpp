@@ -9,8 +9,15 @@
 namespace ntx::cpu {
 namespace {
 
-void gate(const float* gate, const float* up, int count, bool clamped, float* out) {
+void gate(const float* gate, const float* up, int count, Activation activation, bool clamped, float* out) {
+  const auto [a, b] = activation.constants;
   for (int i = 0; i < count; ++i) {
+    if (!activation.is_fused()) {
+      out[i] = activation.formula == Formula::kGeluProduct     ? gelu(gate[i]) * up[i]
+               : activation.formula == Formula::kCappedProduct ? capped_product(gate[i], up[i], a, b)
+                                                               : limited_product(gate[i], up[i], a);
+      continue;
+    }
     const float x = clamped ? std::min(gate[i], kGateLimit) : gate[i];
     const float by = clamped ? std::clamp(up[i], -kGateLimit, kGateLimit) + 1 : up[i];
     out[i] = x / (1 + std::exp(clamped ? -kGateSlope * x : -x)) * by;

@@ -10,19 +10,6 @@
 namespace ntx::cpu {
 namespace {
 
-void gate(const float* gate, const float* up, int count, bool clamped, float* out) {
-  const auto at_most_limit = [](Floats x) { return -maximum(splat(-kGateLimit), -x); };
-  const auto gated = [&](Floats x, Floats by) {
-    if (!clamped) return x / (splat(1) + exponential(-x)) * by;
-    x = at_most_limit(x);
-    return x / (splat(1) + exponential(x * -kGateSlope)) *
-           (maximum(splat(-kGateLimit), at_most_limit(by)) + 1);
-  };
-  int i = 0;
-  for (; i + kLanes <= count; i += kLanes) store(out + i, gated(load(gate + i), load(up + i)));
-  for (; i < count; ++i) out[i] = gated(splat(gate[i]), splat(up[i]))[0];
-}
-
 void narrow(const float* values, int count, uint16_t* halves) {
   int i = 0;
   for (; i + 8 <= count; i += 8) {

@@ -1,6 +1,7 @@
 // Compiled twice for each instruction set: see kExact.
 #include "cpu/simd_attention.h"
 #include "cpu/simd_floating.h"
+#include "cpu/simd_gates.h"
 #include "cpu/simd_quantized.h"
 
 namespace ntx::cpu {

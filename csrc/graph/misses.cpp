@@ -277,17 +277,6 @@ void Misses::expand(cpu::Multiplier& multiplier, int layer, int share) {
 
 void Misses::contract(cpu::Multiplier& multiplier, int layer, int share) {
   const ExpertWork& work = layers_[layer].on_cpu;
-  Input input = cpu::contracting_input(work);
-  if (!work.activation.is_fused()) {
-    // Not in place, since the device gates its own copy.
-    gated_.resize(size_t(rows_) * layout_.active * work.ffn_width);
-    input.values = gated_.data();
-    for (const int place : places_) {
-      RowWork gating = work.gating(place);
-      gating.operands[0].data = &gated_[size_t(place) * work.ffn_width];
-      cpu::run_alone(gating, 1);
-    }
-  }
   for (size_t first = 0; first < places_.size(); first += multiplier.max_rows()) {
     const int count = lesser(multiplier.max_rows(), int(places_.size() - first));
     products_.clear(), inputs_.clear();
@@ -298,7 +287,7 @@ void Misses::contract(cpu::Multiplier& multiplier, int layer, int share) {
     }
     trace_.time("CPU share", "experts", trace_.on() ? weight_bytes(products_, work.ffn_width) : 0, nullptr,
                 [&] {
-                  multiplier.set_input(input, count, &places_[first]);
+                  multiplier.set_input(cpu::contracting_input(work), count, &places_[first], work.activation);
                   multiplier.multiply(products_, inputs_.data());
                 });
   }

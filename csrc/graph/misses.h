@@ -99,7 +99,6 @@ class Misses {
   std::vector<int> places_;
   std::vector<Product> products_;
   std::vector<RowRange> inputs_;
-  std::vector<float> gated_;
   std::exception_ptr read_error_;
 };
 

@@ -22,12 +22,14 @@ def write_tiny(folder, name, quant):
     return path
 
 
-def write_without_choices(path, name):
+def write_without_choices(path, name, settings=()):
     """A family's tiny model that takes every expert and every key, so that rounding can turn no choice."""
     family = known_families()[name]
     experts = min(family.tiny.sizes.experts, 2)
     sizes = replace(family.tiny.sizes, experts=experts, active_experts=experts)
-    blueprint = blueprint_of("tiny", family, family.tiny._replace(sizes=sizes))
+    blueprint = blueprint_of(
+        "tiny", family, family.tiny._replace(sizes=sizes, settings={**family.tiny.settings, **dict(settings)})
+    )
     blueprint.keys.update({key: 512 for key in blueprint.keys if key.endswith(".indexer.top_k")})
     write_random(blueprint, path, "F16")
     return path
