@@ -1,5 +1,5 @@
 // Products with a small matrix for each head, on tensor cores. A block unpacks some of a head's weight rows
-// into shared memory, as halves, and each warp multiplies all of them by 16 rows of the input at a time.
+// into shared memory, as halves, and each warp multiplies some of them by 16 rows of the input at a time.
 //
 // An input goes in as the sum of two halves, since attention rounds the result once more. It needs no scale:
 // it is queries, or a mean of values that were halves.
@@ -14,9 +14,11 @@ namespace {
 
 constexpr int kWarps = 8, kThreads = kWarps * kWarp;
 constexpr int kWarpTokens = 16, kBlockTokens = 2 * kWarps * kWarpTokens;
-// Of a block's weight rows. Few spread a short pass over the card, and many read a long one's input less
+// Of a block's weight rows. Few spread a small matrix over the card, and many read a long pass's input less
 // often. Their number changes no bit.
-constexpr int kFewOctets = 2, kManyOctets = 8;
+constexpr int kFewOctets = 2, kManyOctets = kWarps;
+constexpr int kBlocksAtOnce =
+    6;  // on a multiprocessor. Each further wave of small blocks waits for memory anew
 
 struct ByHeadArguments {
   InputView input;
@@ -48,9 +50,10 @@ __device__ __forceinline__ void unpack(const ByHeadArguments& arguments, int fir
 // The order of a sum's terms is free, so a lane takes eight adjacent ones of each group. It has two tokens,
 // eight apart.
 template <int Octets>
-__device__ __forceinline__ void multiply(const float* const (&tokens)[2], int width,
+__device__ __forceinline__ void multiply(const float* const (&tokens)[2], int first_row, int width,
                                          float (&sums)[Octets][4]) {
-  const uint8_t* weights = shared_memory() + lane_index() / 4 * row_pitch(width) + lane_index() % 4 * 16;
+  const uint8_t* weights =
+      shared_memory() + (first_row + lane_index() / 4) * row_pitch(width) + lane_index() % 4 * 16;
 #pragma unroll 4
   for (int group = 0; group < width / kGroup; ++group) {
     uint32_t pairs[2][2][4];  // the nearest halves, and what they leave
@@ -75,33 +78,36 @@ __device__ __forceinline__ void multiply(const float* const (&tokens)[2], int wi
   }
 }
 
-// The grid is (runs of a head's weight rows, heads, runs of input rows).
-template <int Octets>
+// The grid is (runs of a head's weight rows, heads, runs of input rows). A warp has so many octets of
+// weight rows, and so many warps share the same input rows.
+template <int Octets, int SideBySide>
 __global__ void __launch_bounds__(kThreads)
     by_head_kernel(const __grid_constant__ ByHeadArguments arguments) {
+  constexpr int kRows = 8 * Octets * SideBySide;
   let_next_kernel_start();
   const auto& [input, by_head, product, row_bytes] = arguments;
   const int head = product.first_row / by_head.rows + blockIdx.y;
-  const int start = head * by_head.rows + blockIdx.x * 8 * Octets, first = greater(start, product.first_row);
+  const int start = head * by_head.rows + blockIdx.x * kRows, first = greater(start, product.first_row);
   const int rows =
-      lesser(start + 8 * Octets, lesser((head + 1) * by_head.rows, product.first_row + product.rows)) - first;
+      lesser(start + kRows, lesser((head + 1) * by_head.rows, product.first_row + product.rows)) - first;
   if (rows <= 0) return await_inputs();
-  unpack(arguments, first - product.first_row, rows, 8 * Octets);
+  unpack(arguments, first - product.first_row, rows, kRows);
   __syncthreads();
   await_inputs();
 
   const int end = lesser(input.rows, int(blockIdx.z + 1) * kBlockTokens);
+  const int first_own = warp_index() % SideBySide * 8 * Octets;
   float* out = product.out + product.column(by_head, first);
-  for (int run = blockIdx.z * kBlockTokens + warp_index() * kWarpTokens; run < end;
-       run += kWarps * kWarpTokens) {
+  for (int run = blockIdx.z * kBlockTokens + warp_index() / SideBySide * kWarpTokens; run < end;
+       run += kWarps / SideBySide * kWarpTokens) {
     const int token = run + lane_index() / 4;
     const auto values = [&](int own) {
       return input.values + size_t(lesser(own, end - 1)) * by_head.input_stride + head * by_head.input_step;
     };
     float sums[Octets][4] = {};
-    multiply<Octets>({values(token), values(token + 8)}, input.width, sums);
+    multiply<Octets>({values(token), values(token + 8)}, first_own, input.width, sums);
     NTX_UNROLL for (int i = 0; i < 4 * Octets; ++i) {
-      const int own = token + i / 2 % 2 * 8, row = i / 4 * 8 + lane_index() % 4 * 2 + i % 2;
+      const int own = token + i / 2 % 2 * 8, row = first_own + i / 4 * 8 + lane_index() % 4 * 2 + i % 2;
       if (own < end && row < rows)
         out[size_t(own) * product.out_stride + row] = sums[i / 4][i % 4] * product.scale;
     }
@@ -110,21 +116,26 @@ __global__ void __launch_bounds__(kThreads)
 
 }  // namespace
 
-void launch_by_head(Stream& stream, const InputView& input, const ByHead& by_head, const Product& product) {
+void launch_by_head(Stream& stream, const Card& card, const InputView& input, const ByHead& by_head,
+                    const Product& product) {
   require((by_head.input_stride | by_head.input_step) % 4 == 0, "heads' inputs are aligned");
   const int heads =
       (product.first_row + product.rows - 1) / by_head.rows - product.first_row / by_head.rows + 1;
   const bool is_long = input.rows > 2 * kWarpTokens;
-  const int rows = 8 * (is_long ? kManyOctets : kFewOctets);
+  const bool is_large = heads * ceil_div(by_head.rows, 8 * kFewOctets) > kBlocksAtOnce * card.multiprocessors;
+  const int rows = 8 * (is_long || is_large ? kManyOctets : kFewOctets);
   const dim3 grid(ceil_div(by_head.rows, rows), heads, ceil_div(input.rows, kBlockTokens));
-  stream.launch(is_long ? by_head_kernel<kManyOctets> : by_head_kernel<kFewOctets>,
+  stream.launch(is_long    ? by_head_kernel<kManyOctets, 1>
+                : is_large ? by_head_kernel<1, kManyOctets>
+                           : by_head_kernel<1, kFewOctets>,
                 {grid, kThreads, size_t(rows * row_pitch(input.width))},
                 {input, by_head, product, block_shape(product.type).bytes_for(input.width)});
 }
 
 void load_by_head_kernels() {
-  load_kernel(by_head_kernel<kFewOctets>);
-  load_kernel(by_head_kernel<kManyOctets>);
+  load_kernel(by_head_kernel<1, kFewOctets>);
+  load_kernel(by_head_kernel<1, kManyOctets>);
+  load_kernel(by_head_kernel<kManyOctets, 1>);
 }
 
 }  // namespace ntx::cuda

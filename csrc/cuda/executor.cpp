@@ -270,7 +270,7 @@ void CudaExecutor::set_input(const Input& input) {
 
 void CudaExecutor::multiply(std::span<const Product> products) {
   if (by_head_.rows > 0) {
-    for (const Product& product : products) launch_by_head(stream_, input_, by_head_, product);
+    for (const Product& product : products) launch_by_head(stream_, card_, input_, by_head_, product);
     return;
   }
   std::vector<Product> for_integers, for_gemm[2];  // of halves, and of bytes

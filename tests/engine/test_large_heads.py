@@ -107,7 +107,8 @@ def test_the_cpu_attends_to_its_share_of_keys_in_ram(path, backend):
 @pytest.mark.parametrize("backend", DEVICES)
 @pytest.mark.parametrize("quant", ["q4_k_m", pytest.param("iq3_s", marks=pytest.mark.full)])
 def test_matrices_by_head_may_be_quantised_and_cut_anywhere(tmp_path, backend, quant):
-    path = latent(tmp_path / "model.gguf", quant, heads=4)
+    """A card takes a whole matrix in larger blocks than its pieces."""
+    path = latent(tmp_path / "model.gguf", quant, heads=48 if backend == "cuda" else 4)
     with (
         load(path, "reference") as plain,
         load(path, backend) as whole,
