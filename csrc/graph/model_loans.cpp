@@ -15,7 +15,10 @@ int Model::note_use(const Pass& pass, bool is_whole) {
   const auto settle = [&](Borrower borrower, int needed) {
     return is_whole ? loans_for(borrower, needed) : greater(loans_out(borrower), needed);
   };
-  window_loans_ = settle(kWindow, state_.note_window(pass));
+  // What a prompt's frames took goes back with what its activations did.
+  const bool follows_prompt = pass.size() <= sizes_.own.rows && activations_.rows() > sizes_.own.rows;
+  const int for_window = state_.note_window(pass);
+  window_loans_ = follows_prompt ? for_window : settle(kWindow, for_window);
   return settle(kContext, state_.note_pages(pass));
 }
 

@@ -64,10 +64,11 @@ def test_spilled_frames_change_no_token_or_probability(models, name, backend, dr
 
 
 @pytest.mark.parametrize("backend", ["cpu", *ON_A_CARD])
-def test_a_prompt_borrows_and_its_answer_gives_back(models, backend):
-    options = {**LIMITS, **LENDERS["gemma3"], "window_loans": True}
-    with load(models["gemma3"], backend, **options) as runner:
-        talk, loans = Conversation(runner, answer_tokens=6), []
+@pytest.mark.parametrize("name", LENDERS)
+def test_a_prompt_borrows_and_the_first_token_of_its_answer_gives_back(models, name, backend):
+    options = {**LIMITS, **LENDERS[name], "own_rows": 32, "window_loans": True}
+    with load(models[name], backend, **options) as runner:
+        talk, loans = Conversation(runner, answer_tokens=2), []
         forward = runner.forward
 
         def watched(*arguments):
@@ -76,7 +77,7 @@ def test_a_prompt_borrows_and_its_answer_gives_back(models, backend):
             return tokens
 
         runner.forward = watched
-        talk.ask([text(0, 260)])
+        talk.ask([text(0, 256)])
     assert max(loans) > 0 == loans[-1]
 
 
