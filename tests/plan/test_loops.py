@@ -2,6 +2,7 @@
 
 from ntx.blocks.weights import Use
 from ntx.convert.synth import imagined_network, preset_blueprint
+from ntx.plan.loans import when_full
 from ntx.plan.placement import PADDING_A, bytes_by_tier, multiplied_matrices, place, total_bytes
 from ntx.sizes import GIB
 from tests.plan.test_planner import host, plan_for
@@ -24,3 +25,12 @@ def test_repeated_matrices_get_vram_first():
     placement = place(LOOPED, total_bytes(REPEATED, PADDING_A), 64 * GIB)
     assert {matrix for matrix, split in placement.items() if split.a} == set(REPEATED)
     assert all(placement[matrix].a == matrix.rows for matrix in REPEATED)
+
+
+def test_repeated_experts_get_vram_first_and_lend_it_last():
+    """They are of two sizes, and most of one size but few of the other are repeated."""
+    plan = plan_for(LOOPED, host(), vram=11 * GIB, ctx=16384)
+    assert len(plan.experts.pools) == 2
+    for experts in (plan.experts, when_full(plan).experts):
+        for pool in experts.pools:
+            assert pool.slots_a >= 128 * sum(experts.runs[layer] > 1 for layer in pool.layers)

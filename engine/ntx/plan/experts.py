@@ -61,6 +61,9 @@ class ExpertPlan:
         slots = sum((pool.slots_a, pool.slots_b)[tier] * pool.slot_bytes for pool in self.pools)
         return slots + (0 if tier else self.transit_bytes + self.landing_bytes)
 
+    def unclaimed_slots(self, pool: ExpertPool) -> int:
+        return max(0, pool.slots_a - _repeated(pool, self.runs) * self.experts)
+
     @property
     def tier_bytes(self) -> dict[str, int]:
         return replace(self, runs=())._by_tier(None, 1.0, weighed=True)
@@ -159,7 +162,10 @@ def place_mixture(
     in_ram = held_bytes(placement, 1, PADDING_B)
     room_b -= sum(in_ram.get(matrix, 0) for matrix in shared)
 
-    slots_a = _share_out(pools, counts, room_a)
+    claimed = _share_out(pools, [_repeated(pool, runs) * network.experts for pool in pools], room_a)
+    room_a -= sum(slots * pool.slot_bytes for slots, pool in zip(claimed, pools, strict=True))
+    further = _share_out(pools, [*map(operator.sub, counts, claimed)], room_a)
+    slots_a = [*map(operator.add, claimed, further)]
     # An expert that is promoted trades places with another, for which RAM needs a spare slot.
     wanted_b = [
         count if drops else count - kept + min(kept, network.active_experts)
@@ -186,6 +192,11 @@ def place_mixture(
         rows_a = placement[network.embedding].a
         placement[network.embedding] = Split(rows_a, 0, network.embedding.rows - rows_a)
     return placement, experts
+
+
+def _repeated(pool: ExpertPool, runs: Sequence[int]) -> int:
+    """Its layers that run several times in a pass, whose experts have the first claim on VRAM."""
+    return sum(runs[layer] > 1 for layer in pool.layers) if runs else 0
 
 
 def _share_out(pools: Sequence[ExpertPool], wanted: Sequence[int], room: int) -> list[int]:

@@ -170,15 +170,17 @@ def _on_offer(plan: Plan, wanted: int, kept: Collection[TensorInfo]) -> Iterator
 
 
 def _expert_loans(plan: Plan, wanted: int) -> list[Loan]:
-    """Each pool shrinks at the same pace."""
+    """Each pool shrinks at the same pace, and first by the slots that no repeated layer claims."""
     if not plan.experts or not plan.experts.transit_bytes:
         return []
     paced = []
     for number, pool in enumerate(plan.experts.pools):
         step = max(1, min(EXPERT_LOAN_BYTES, wanted // 8) // pool.slot_bytes)
-        for first in range(0, pool.slots_a, step):
-            slots = min(step, pool.slots_a - first)
-            paced.append((first / pool.slots_a, Loan(slots * pool.slot_bytes, pool=number, slots=slots)))
+        unclaimed = plan.experts.unclaimed_slots(pool)
+        for turn, count in enumerate((unclaimed, pool.slots_a - unclaimed)):
+            for first in range(0, count, step):
+                slots = min(step, count - first)
+                paced.append((turn + first / count, Loan(slots * pool.slot_bytes, pool=number, slots=slots)))
     return [loan for _, loan in sorted(paced, key=lambda entry: entry[0])]
 
 
