@@ -44,6 +44,7 @@ add_library(
   graph/mixture.cpp
   graph/mixture_ahead.cpp
   graph/mixture_picked.cpp
+  graph/mixture_shared.cpp
   graph/model.cpp
   graph/model_loans.cpp
   graph/model_slices.cpp

@@ -31,6 +31,7 @@ void bind_layout(py::module_& module) {
       .NTX_FIELD(Limits, own_rows)
       .NTX_FIELD(Limits, slice_rows)
       .NTX_FIELD(Limits, helper_threads)
+      .NTX_FIELD(Limits, shared_rows)
       .NTX_FIELD(Limits, device_states)
       .NTX_FIELD(Limits, host_states)
       .NTX_FIELD(Limits, guesses);

@@ -25,33 +25,36 @@ double Divider::link_seconds(size_t bytes) const {
   return kCopySeconds + double(bytes) / (rates_.empty() ? kUnmeasuredLinkRate : rates_[0].link);
 }
 
-Division Divider::divide(const ExpertShape& shape, std::span<const int> counts, int most_split,
-                         int most_rows) {
+Division Divider::soonest(const ExpertShape& shape, std::span<const int> counts, CpuTerms terms,
+                          double backlog) const {
   const int size = int(counts.size());
   const size_t down_bytes = shape.range(kDown).bytes;
-  const double now = host_stamp()(), backlog = std::clamp(link_free_at_ - now, 0.0, promotions_left_);
   const double whole = link_seconds(shape.bytes());
   Division best{size, 0, size * whole};
-  if (most_split >= 0 && !rates_.empty()) {
-    std::vector<double> per_byte(size + 1);  // the CPU's seconds, for all experts from each one on
-    for (int i = size - 1; i >= 0; --i) per_byte[i] = per_byte[i + 1] + 1 / cpu_rate(counts[i]);
-    double soonest = backlog + best.link_seconds + kAfterWhole;
-    for (int copied = 0; copied < size; ++copied) {
-      if (counts[copied] > most_rows) continue;
-      for (int split = 0; split <= lesser(most_split, size - copied); ++split) {
-        const double link = copied * whole + (split > 0 ? split * link_seconds(down_bytes) : 0);
-        const double cpu = per_byte[copied] * double(shape.bytes() - down_bytes) +
-                           per_byte[copied + split] * double(down_bytes) +
-                           (copied + split < size ? 4 : 2) * kLoopSeconds;
-        const double device = link > 0 ? backlog + link : 0;
-        const double end =
-            split > 0 ? greater(cpu, device) + kAfterSplit : greater(cpu, device + kAfterWhole);
-        if (end < soonest) soonest = end, best = {copied, split, link};
-      }
+  if (terms.least_copied >= size || rates_.empty()) return best;
+  const double start = terms.awaited_bytes > 0 ? link_seconds(terms.awaited_bytes) : 0;
+  std::vector<double> per_byte(size + 1);  // the CPU's seconds, for all experts from each one on
+  for (int i = size - 1; i >= 0; --i) per_byte[i] = per_byte[i + 1] + 1 / cpu_rate(counts[i]);
+  double earliest = backlog + best.link_seconds + kAfterWhole;
+  for (int copied = terms.least_copied; copied < size; ++copied) {
+    for (int split = 0; split <= lesser(terms.most_split, size - copied); ++split) {
+      const double link = copied * whole + (split > 0 ? split * link_seconds(down_bytes) : 0);
+      const double cpu = start + per_byte[copied] * double(shape.bytes() - down_bytes) +
+                         per_byte[copied + split] * double(down_bytes) +
+                         (copied + split < size ? 4 : 2) * kLoopSeconds;
+      const double device = link > 0 ? backlog + link : 0;
+      const double end = split > 0 ? greater(cpu, device) + kAfterSplit : greater(cpu, device + kAfterWhole);
+      if (end < earliest) earliest = end, best = {copied, split, link};
     }
   }
+  return best;
+}
+
+Division Divider::divide(const ExpertShape& shape, std::span<const int> counts, CpuTerms terms) {
+  const double now = host_stamp()(), backlog = std::clamp(link_free_at_ - now, 0.0, ahead_seconds_);
+  const Division best = soonest(shape, counts, terms, backlog);
   link_free_at_ = now + backlog + best.link_seconds;
-  promotions_left_ = best.link_seconds > 0 ? 0 : backlog;  // the layer waits for all that is queued before it
+  ahead_seconds_ = best.link_seconds > 0 ? 0 : backlog;  // the layer waits for all that is queued before it
   demand_seconds_ += best.link_seconds;
   return best;
 }
@@ -67,7 +70,11 @@ bool Divider::can_promote(size_t slot_bytes) {
 
 void Divider::promoted(size_t bytes) {
   credit_ -= link_seconds(bytes);
-  promotions_left_ += link_seconds(bytes);
+  sent_ahead(bytes);
+}
+
+void Divider::sent_ahead(size_t bytes) {
+  ahead_seconds_ += link_seconds(bytes);
   link_free_at_ = greater(link_free_at_, host_stamp()()) + link_seconds(bytes);
 }
 

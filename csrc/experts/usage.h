@@ -59,11 +59,11 @@ class ExpertUsage {
     rows_[layer] += rows;
   }
 
-  // For the next row.
-  float chance(int expert) const {
-    const float fad = recency_trust_.value() * (recent_[expert] - lasting_[expert]);
-    return lesser(1.0f, runs(expert) * (lasting_[expert] + fad));
+  // For the next row: in one run of its layer, and in any.
+  float share(int expert) const {
+    return lasting_[expert] + recency_trust_.value() * (recent_[expert] - lasting_[expert]);
   }
+  float chance(int expert) const { return lesser(1.0f, runs(expert) * share(expert)); }
   // For as many rows as it takes to repay a move. Where the past foretells nothing, all experts have the
   // same.
   float outlook(int expert) const {

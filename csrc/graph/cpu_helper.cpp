@@ -23,14 +23,14 @@ size_t mailbox_bytes(const Demands& demands) {
 
 }  // namespace
 
-size_t CpuHelper::bytes(const Demands& demands, int threads) {
-  return mailbox_bytes(demands) + cpu::Multiplier::bytes(demands.widest_input, kMaxRows, threads);
+size_t CpuHelper::bytes(const Demands& demands, int threads, int batch_rows) {
+  return mailbox_bytes(demands) + cpu::Multiplier::bytes(demands.widest_input, batch_rows, threads);
 }
 
-CpuHelper::CpuHelper(Device& device, const Demands& demands, int threads, Trace& trace)
+CpuHelper::CpuHelper(Device& device, const Demands& demands, int threads, int batch_rows, Trace& trace)
     : trace_(trace),
       pool_(threads),
-      multiplier_(demands.widest_input, kMaxRows, pool_, *cpu::usable_kernels().front()),
+      multiplier_(demands.widest_input, batch_rows, pool_, *cpu::usable_kernels().front()),
       memory_(device, mailbox_bytes(demands)) {
   mailbox_.sent = memory_.as<uint32_t>();
   mailbox_.answered = reinterpret_cast<uint32_t*>(memory_.data() + kFlagBytes);

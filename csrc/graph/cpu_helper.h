@@ -16,10 +16,11 @@ namespace ntx {
 // a Mailbox, and neither the driver nor the calling thread is involved.
 class CpuHelper {
  public:
-  static constexpr int kMaxRows = 16;  // beyond this, streaming beats any CPU
+  static constexpr int kMaxRows = 16;  // of a pass. Beyond this, streaming a dense model beats any CPU
 
-  static size_t bytes(const Demands& demands, int threads);
-  CpuHelper(Device& device, const Demands& demands, int threads, Trace& trace);
+  // `batch_rows` are the most that work with a Multiplier gives it at once, and at least kMaxRows.
+  static size_t bytes(const Demands& demands, int threads, int batch_rows);
+  CpuHelper(Device& device, const Demands& demands, int threads, int batch_rows, Trace& trace);
   ~CpuHelper();
 
   // `input.norm` and the products' weights are in host memory. Biases are left to the device.

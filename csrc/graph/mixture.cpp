@@ -4,8 +4,6 @@
 #include <cstdio>
 #include <utility>
 
-#include "cpu/experts.h"
-
 namespace ntx {
 namespace {
 
@@ -24,13 +22,14 @@ Mixture::Offsets::Offsets(const Network& network, const Limits& limits) {
   const size_t picked_rows = greater(size_t(limits.rows_at_once()), network.routed.size() * kMostPickedRows);
   picks = take(picked_rows * first.active * sizeof(Pick) / sizeof(float));
   table = take(table_bytes(limits.rows_at_once() * first.active) / sizeof(float));
-  const size_t shared_rows = limits.helper_threads > 0 ? lesser(limits.rows_at_once(), kMostSharedRows) : 0;
+  const size_t shared_rows =
+      limits.helper_threads > 0 ? lesser(limits.rows_at_once(), limits.shared_rows) : 0;
   values = take(shared_rows * network.width(first.input));
   for (const ExpertPart part : {kGate, kUp, kDown}) {
     int width = 0;
     for (const RoutedLayer& layer : network.routed)
       width = greater(width, network.width(layer.buffers[part]));
-    outputs[part] = take(shared_rows * width);
+    outputs[part] = take(lesser<size_t>(shared_rows, cpu_room(limits)) * width);
   }
 }
 
@@ -96,12 +95,14 @@ Mixture::~Mixture() {
 
 void Mixture::settle() {
   link_.queue().synchronize();
+  if (input_queue_) input_queue_->synchronize();
   if (landing_) landing_->settle();
 }
 
 void Mixture::start(Device& device, CpuHelper* helper) {
   cache_.finish_loading();
   if (transit_ && !layout_.experts.rates.empty()) helper_ = helper;
+  if (helper_) input_queue_ = device.create_queue();
   for (layer_ = 0; layer_ < routed_count(); ++layer_) {
     host_layers_.push_back(
         {work(true), first_expert(), routed().routing, layout_.host_vector(routed().selection_bias)});
@@ -129,7 +130,6 @@ void Mixture::route(int layer) {
   if (early_.empty()) waves_ = 0;
   predictions_ = layers_to_predict();
   const size_t count = router_stride(rows_, experts_.experts);
-  const int width = layout_.network.width(routed().input);
   float *logits = device_memory_->as<float>() + at_.logits, *values = activations_.buffer(routed().input);
   std::vector<Router> routers;
   for (int ahead = 0; ahead <= predictions_; ++ahead) {
@@ -142,7 +142,7 @@ void Mixture::route(int layer) {
       serves_misses_ ? misses_->prediction(layer, logits + count)
                      : Transfer{host_.as<float>() + at_.logits, logits,
                                 routing_ && predictions_ == 0 ? 0 : routers.size() * count * sizeof(float)},
-      {host_.as<float>() + at_.values, values, shares() ? sizeof(float) * rows_ * width : 0}};
+      {host_.as<float>() + at_.values, values, shares() && posts_input() ? input_bytes() : 0}};
   trace_.time("compute", "router", 0, &executor_.queue(), [&] {
     const int seen = routed().router_input;
     executor_.route(activations_.buffer(seen), layout_.network.width(seen), experts_.experts, routers);
@@ -196,23 +196,6 @@ ExpertJob Mixture::job(const Use& use, const uint8_t* slot, bool on_cpu) const {
                        use.expert % experts_.experts * (layout_.vectors[bias].size() / experts_.experts);
   }
   return job;
-}
-
-Flag Mixture::start_cpu() {
-  if (on_cpu_.empty()) return {};
-  const ExpertShape shape(experts_, on_cpu_[0].expert);
-  const size_t whole = on_cpu_.size() - split_.size();
-  const size_t bytes = on_cpu_.size() * shape.bytes() - split_.size() * shape.range(kDown).bytes;
-  counts_.cpu_bytes += int64_t(bytes);
-  std::vector<ExpertJob> jobs;
-  for (const Use& use : on_cpu_) jobs.push_back(job(use, cache_.in_ram(use.expert, true), true));
-  return helper_->submit(
-      [this, work = work(true), jobs = std::move(jobs), whole, bytes](cpu::Multiplier& multiplier) {
-        trace_.time("CPU share", "experts", bytes, nullptr, [&] {
-          cpu::expand(multiplier, work, jobs);
-          cpu::contract(multiplier, work, std::span(jobs).first(whole));
-        });
-      });
 }
 
 void Mixture::start_reads() {
@@ -325,26 +308,6 @@ Mixture::Wave Mixture::run_waves(const Wave& hits, Flag cpu_done) {
   return downs;
 }
 
-void Mixture::finish_cpu() {
-  if (on_cpu_.empty()) return;
-  const size_t end = on_cpu_.back().places.first + on_cpu_.back().places.count;
-  const size_t whole = downs_.jobs.empty() ? end : downs_.jobs[0].places.first;
-  const ExpertWork from = work(true), to = work(false);
-  std::vector<Transfer> transfers;
-  if (const size_t begin = on_cpu_[0].places.first; whole > begin) {
-    transfers.push_back({to.outputs[kDown] + begin * to.width, from.outputs[kDown] + begin * to.width,
-                         (whole - begin) * to.width * sizeof(float)});
-  }
-  for (const ExpertPart part : {kGate, kUp}) {
-    const size_t first = whole * to.ffn_width;
-    if (end > whole && (part == kGate || to.activation.is_gated()))
-      transfers.push_back({to.outputs[part] + first, from.outputs[part] + first,
-                           (end - whole) * to.ffn_width * sizeof(float)});
-  }
-  executor_.collect(cpu_done_, transfers);
-  compute(downs_, kDown);
-}
-
 void Mixture::promote() {
   const size_t slot_bytes = ExpertShape(experts_, chosen_[0]).slot_bytes();
   std::erase_if(chosen_, [&](int expert) { return cache_.tier(expert) != kInRam; });
@@ -366,23 +329,24 @@ Mixture::Wave Mixture::deal_out() {
   for (int tier = 0; tier < kExpertTiers; ++tier) counts_.uses[tier] += int64_t(found[tier].size());
 
   std::vector<int>& in_ram = found[kInRam];
-  deal_early(in_ram);
+  const std::vector<int> sent = take_early(in_ram);
   std::ranges::stable_sort(in_ram, std::greater(), count);
   std::vector<int> counts;
   for (const int expert : in_ram) counts.push_back(count(expert));
   const ExpertShape shape(experts_, chosen_[0]);
+  CpuTerms terms = cpu_terms(counts);
   // Behind a read, the halves of a split expert would only wait.
-  const int most_split = !shares() ? -1
-                         : splits() && found[kOnDrive].empty()
-                             ? places_in_half(shape.slot_bytes() - shape.start(kDown))
-                             : 0;
-  const Division division = divider_.divide(shape, counts, most_split, CpuHelper::kMaxRows);
+  if (splits() && found[kOnDrive].empty())
+    terms.most_split = places_in_half(shape.slot_bytes() - shape.start(kDown));
+  const Division division = divider_.divide(shape, counts, terms);
 
+  // The CPU has room for the first places alone.
   on_cpu_.clear(), split_.clear(), waiting_.clear(), to_land_.clear();
   for (int i = int(in_ram.size()) - 1; i >= division.copied; --i) {
     on_cpu_.push_back(place(in_ram[i]));
     if (i < division.copied + division.split) split_.push_back(on_cpu_.back());
   }
+  deal_early(sent);
   std::ranges::sort(std::span(in_ram).first(division.copied), {},
                     [&](int expert) { return cache_.address_in_ram(expert); });
   for (int i = 0; i < division.copied; ++i) waiting_.push_back(place(in_ram[i]));
@@ -418,9 +382,11 @@ void Mixture::run_experts() {
   Choice* choices = reinterpret_cast<Choice*>(host_.as<float>() + at_.table);
   routes_.write(choices, reinterpret_cast<int*>(choices + rows_ * experts_.active));
 
-  cpu_done_ = start_cpu();
+  cpu_done_ = posts_input() ? start_cpu() : Flag{};
+  if (!posts_input() && !on_cpu_.empty()) fetch_input();
   usage_.observe(sets_[layer_], routes_.counts(), rows_);
   downs_ = run_waves(hits, cpu_done_);
+  if (!posts_input()) cpu_done_ = start_cpu();
   read_next_layer();
   send_early();
 }

@@ -17,6 +17,8 @@ class Mixture {
  public:
   static size_t device_bytes(const Network& network, const Limits& limits);
   static size_t host_bytes(const Network& network, const Limits& limits);
+  // Of an expert that the CPU takes.
+  static int most_cpu_rows(const Limits& limits);
   Mixture(Device& device, Source& source, const ModelLayout& layout, const Weights& weights,
           const Activations& activations, const LoansByBorrower& loans, Executor& executor, Loader& loader,
           Trace& trace);
@@ -55,8 +57,10 @@ class Mixture {
   const std::vector<int>& routes() const { return all_routes_; }
 
  private:
-  // In a longer pass few experts have so few rows that the CPU is done before they could be copied.
-  static constexpr int kMostSharedRows = 256;
+  // Up to here a layer's input comes with its picks, in case the CPU needs it.
+  static constexpr int kMostPostedRows = 256;
+  // The CPU has room for the places of so many rows.
+  static int cpu_room(const Limits& limits) { return greater(kMostPostedRows, limits.shared_rows / 8); }
 
   // Offsets in floats into the pinned memory, and up to `values` also into the device's. What the CPU
   // computes on mirrors the device's places.
@@ -84,7 +88,8 @@ class Mixture {
   RowWork scoring(const RoutedLayer& layer, float* logits) const;
   bool is_sliced() const { return rows_ < pass_rows_; }
   bool repeats_layer() const { return first_row_ + rows_ < pass_rows_; }
-  bool shares() const { return helper_ && !is_sliced() && rows_ <= kMostSharedRows; }
+  bool shares() const;
+  bool posts_input() const { return rows_ <= kMostPostedRows; }
   // Only then does the CPU take half of an expert, whose other half needs the transit area.
   bool splits() const { return shares() && rows_ <= CpuHelper::kMaxRows; }
   Pick* picks(const Memory& memory) const {
@@ -108,13 +113,19 @@ class Mixture {
   int layers_to_predict() const;
   void read_next_layer();
   void send_early();
-  void deal_early(std::vector<int>& in_ram);
+  std::vector<int> take_early(std::vector<int>& in_ram) const;
+  void deal_early(std::span<const int> taken);
   bool lands(int expert);
   void start_landing();
   void run_landed();
   Wave deal_out();
   ExpertWork work(bool on_cpu) const;
   ExpertJob job(const Use& use, const uint8_t* slot, bool on_cpu) const;
+  size_t input_bytes() const;
+  CpuTerms cpu_terms(std::span<const int> counts) const;
+  // How many of the first the link would get, if the rows chose as they are expected to.
+  size_t left_to_link(std::span<const int> likeliest) const;
+  void fetch_input();
   Flag start_cpu();
   void start_reads();
   Wave next_wave(std::deque<Use>& uses, ExpertPart first_part);
@@ -137,6 +148,7 @@ class Mixture {
   PinnedMemory host_;
   std::unique_ptr<Memory> device_memory_, transit_;
   std::unique_ptr<Fence> drained_[2];
+  std::unique_ptr<Queue> input_queue_;
   ExpertUsage usage_;
   Link link_;
   ExpertCache cache_;

@@ -54,22 +54,35 @@ void Mixture::read_next_layer() {
 void Mixture::send_early() {
   if (!transit_ || splits()) return;
   auto [likeliest, sure] = of_layer(repeats_layer() ? 0 : 1, kInRam);
-  std::ranges::sort(std::span(likeliest).first(sure), {},
+  likeliest.resize(left_to_link(likeliest));
+  std::ranges::sort(std::span(likeliest).first(lesser(sure, likeliest.size())), {},
                     [&](int expert) { return cache_.address_in_ram(expert); });
   std::deque<Use> uses;
   for (const int expert : likeliest) uses.push_back({expert, {}});
   while (early_.size() < 2 && !uses.empty()) {
     const Wave& wave = early_.emplace_back(next_wave(uses, kGate));
     for (const int expert : wave.experts) cache_.release(expert, wave.copied);
+    divider_.sent_ahead(wave.experts.size() * ExpertShape(experts_, wave.experts[0]).slot_bytes());
   }
 }
 
-// Gives places to those that were sent early and are among `in_ram`, and takes them out of that.
-void Mixture::deal_early(std::vector<int>& in_ram) {
+// Takes those that were sent early out of `in_ram`.
+std::vector<int> Mixture::take_early(std::vector<int>& in_ram) const {
+  std::vector<int> taken;
+  for (const Wave& wave : early_) {
+    for (const int expert : wave.experts) {
+      if (std::erase(in_ram, expert)) taken.push_back(expert);
+    }
+  }
+  return taken;
+}
+
+// Gives those their places, and drops the others.
+void Mixture::deal_early(std::span<const int> taken) {
   for (Wave& wave : early_) {
     const std::vector<ExpertJob> sent = std::exchange(wave.jobs, {});
     for (size_t i = 0; i < sent.size(); ++i) {
-      if (!std::erase(in_ram, wave.experts[i])) continue;
+      if (std::ranges::count(taken, wave.experts[i]) == 0) continue;
       wave.jobs.emplace_back(sent[i]).places = routes_.place(wave.experts[i] % experts_.experts);
       cache_.release(wave.experts[i], wave.copied);
     }

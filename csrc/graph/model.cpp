@@ -30,7 +30,9 @@ Footprint Model::footprint(const Device& device, const Network& network, const L
               LogitReader::device_bytes(device, demands),
           LogitReader::host_bytes(device, demands) + (2 * limits.max_rows + limits.slice_rows) * row_bytes +
               (device.is_host() ? 0 : table_bytes) +
-              (limits.helper_threads > 0 ? CpuHelper::bytes(demands, limits.helper_threads) : 0) +
+              (limits.helper_threads > 0
+                   ? CpuHelper::bytes(demands, limits.helper_threads, Mixture::most_cpu_rows(limits))
+                   : 0) +
               Mixture::host_bytes(network, limits) +
               Embedder::host_bytes(device, embedding, limits.max_rows) + sizes.state.host_bytes() -
               sizes.state.has_ram * sizes.state.spilled_bytes() + ngram_bytes,
@@ -76,7 +78,7 @@ Model::Model(std::shared_ptr<Device> device, std::shared_ptr<Source> source, Mod
   loader_.reset();
   loans_[kLongPass].finish_loading(executor_->queue());
   if (const int threads = layout_.limits.helper_threads)
-    helper_.emplace(*device_, sizes_.demands, threads, trace_);
+    helper_.emplace(*device_, sizes_.demands, threads, Mixture::most_cpu_rows(layout_.limits), trace_);
   if (mixture_) mixture_->start(*device_, helper_ ? &*helper_ : nullptr);
   select_program(0, 0, 1);
   reads_drive_ = layout_.drops(kContext) || layout_.matrices[layout_.embed().matrix].rows_c() > 0 ||

@@ -17,6 +17,7 @@ struct Limits {
   int own_rows = 0;        // a longer pass borrows memory for its activations. With 0, none does
   int slice_rows = 0;      // a longer pass takes each layer in slices of so many. With 0, none does
   int helper_threads = 0;  // for computing on RAM beside the device
+  int shared_rows = 0;     // of the longest pass in which those threads take experts
   int device_states = 0, host_states = 0, guesses = 0;
   bool exact = false, drops_for_context = false;
 

@@ -48,6 +48,7 @@ class Limits:
     drops_for_context: bool
     window_frames: Sequence[int]
     helper_threads: int
+    shared_rows: int
     device_states: int
     host_states: int
     guesses: int

@@ -77,6 +77,7 @@ def load(
     slice_rows=0,
     state_loans=0,
     window_loans=None,
+    shared_rows=256,
     **settings,
 ):
     """`tiers` are the shares of every matrix in A, B and C. Without `slots` a CPU has no copy ring.
@@ -105,6 +106,7 @@ def load(
         slice_rows=slice_rows,
         drops_for_context=drops,
         spills_window=window_loans is not None,
+        shared_rows=shared_rows,
         helper_threads=2 if cpu_share or rates else 0,
     )
     if setup.plan.network.recurrent_bytes:  # any second sequence has its state in RAM

@@ -217,6 +217,36 @@ def test_the_cpu_helps_with_a_short_prompt_but_not_with_its_busy_experts(qwen):
     assert prefill(TOKENS * 4, eager)[1].cpu_bytes == 0
 
 
+@pytest.mark.parametrize("backend", ["cpu", pytest.param("emulated", marks=pytest.mark.full), GPU])
+def test_the_cpu_helps_with_the_rare_experts_of_a_long_prompt(tmp_path, backend):
+    """Its experts have more rows than a short pass, and together more places than it has room for."""
+    path = write_mixture(tmp_path, layers=3, experts=64)
+    tokens = np.random.default_rng(1).integers(0, 4096, 700).tolist()
+
+    def prefill(rates, in_ram=192, shared_rows=4096):
+        options = {"experts": caches(6, in_ram, wave=4), "rates": rates, "shared_rows": shared_rows}
+        with load(path, backend, ctx=1024, rows=1024, jitter_us=200, **options) as runner:
+            return list(logits_from(runner, tokens)), runner.expert_counts
+
+    copied, alone = prefill(None)
+    for rates in (Contention(1e12, 1e6), Contention(5e10, 1e9)):
+        shared, counts = prefill(rates)
+        assert typical_error(np.array(shared), np.array(copied)) <= (
+            0 if backend == "cpu" else INT8_TOLERANCE
+        )
+        assert 0 < counts.link_bytes < 0.7 * alone.link_bytes and counts.cpu_bytes > 0
+    assert prefill(rates, shared_rows=256)[1].cpu_bytes == prefill(rates, in_ram=100)[1].cpu_bytes == 0
+
+
+def test_the_link_is_not_sent_ahead_what_the_cpu_would_do_sooner(tmp_path):
+    path = write_mixture(tmp_path, layers=3, experts=32)
+    with load(
+        path, "cpu", experts=caches(0, 96, wave=16), rates=Contention(1e12, 1e6), shared_rows=4096
+    ) as runner:
+        feed(runner, TOKENS)
+        assert runner.expert_counts.link_bytes == 0 < runner.expert_counts.cpu_bytes
+
+
 def test_a_chunk_reads_each_expert_once(qwen):
     with load(qwen, "cpu", experts=caches(0, 1)) as runner:
         feed(runner, TOKENS)

@@ -15,7 +15,7 @@ from ntx.families.family import Preset
 from ntx.gguf.file import GgufFile
 from ntx.gguf.tensor_types import SUPPORTED_TYPES
 from ntx.plan.experts import ExpertUsage
-from ntx.plan.host import Rates
+from ntx.plan.host import Contention, Rates
 from ntx.plan.loans import at_depth, borrowed_by, during_pass, when_full
 from ntx.plan.prefill import prefill_tok_s
 from ntx.runtime.usage_file import UsageFile
@@ -160,6 +160,19 @@ def test_a_sliced_prompt_is_predicted_to_read_once_and_to_cross_the_link_for_eac
     rates = Rates(**{"compute": 1e15, "link": 1e15, "drive": 1e15, slow: 1e7})
     seconds = 32768 / prefill_tok_s(plan, rates, 1e18, 32768)
     assert seconds == pytest.approx(crossings * moved / 1e7, rel=0.12)  # copies of experts lose a tenth
+
+
+def test_the_cpu_shares_long_passes_unless_ram_is_short():
+    roomy, short = (plan_for(QWEN, host(), vram=8 * GIB, ram=ram * GIB).limits for ram in (32, 6))
+    assert (roomy.shared_rows, short.shared_rows) == (4096, 256)
+
+
+@pytest.mark.parametrize(("tokens", "gain"), [(256, 2), (1024, 1.25), (4096, 1)])
+def test_the_cpu_is_predicted_to_help_less_as_experts_get_more_rows(tokens, gain):
+    plan, rates = plan_for(QWEN, host(), vram=8 * GIB, ctx=4096), Rates(1e15, 1e7)
+    helpers = {1: Contention(5e7, 1e7), 16: Contention(1e7, 1e7)}
+    alone, helped = (prefill_tok_s(plan, rates, 1e18, tokens, each) for each in (None, helpers))
+    assert helped / alone == pytest.approx(gain, rel=0.01)
 
 
 def test_known_usage_raises_the_expected_hits():

@@ -83,7 +83,7 @@ def _expected(
 ) -> Forecast:
     lent = at_depth(plan, depth).fixed_bytes["B"] - plan.fixed_bytes["B"]
     decoding = predict(plan, rates, single, sharing.share(1, lent), depth)
-    prefill = prefill_tok_s(plan, rates, products, depth)
+    prefill = prefill_tok_s(plan, rates, products, depth, sharing.rates)
     return Forecast(rates, sharing, decoding, roofline(plan, rates, depth=depth), depth, prefill)
 
 

@@ -47,6 +47,7 @@ class Limits:
     # The spilled tokens have no RAM either. The weights that make room for them go to the drive.
     drops_for_context: bool = False
     spills_window: bool = False  # its frames lie in RAM, apart from those that one answer needs
+    shared_rows: int = 256  # of the longest pass in which the helper threads take experts
 
     @property
     def rows_at_once(self) -> int:

@@ -33,6 +33,8 @@ SHORT_CONTEXT = 4096  # this much of the KV cache has VRAM of its own, and a def
 _AGENT_CONTEXT = 32768
 _KV_GROUP = _PAGE_SIZE = 32
 _SMALLEST_SHARED_TIER = 512 * MIB
+# In a longer pass, hardly an expert has few enough rows for a CPU. Its input needs RAM that no weight wants.
+_LONGEST_SHARED_PASS, _RAM_FOR_LONG_SHARES = 4096, 512 * MIB
 _UNNOTICED = 1.02  # a longer default context may make a short chat stream so much more
 # With its idle prefixes, a server's KV cache holds up to so much.
 _CACHED_CONTEXTS, _CACHED_TOKENS = 4, 131072
@@ -268,7 +270,11 @@ class _Search:
         # In a mixture, the thread that drives the GPU has no time to sleep.
         threads = max(1, plan.host.threads - bool(plan.experts))
         helps = not self.options.exact and any(_shares_ram(at, self.options.cpu_share) for at in (plan, full))
-        return replace(plan.limits, helper_threads=threads * helps, staged_tokens=full.limits.spilled_tokens)
+        limits = replace(
+            plan.limits, helper_threads=threads * helps, staged_tokens=full.limits.spilled_tokens
+        )
+        has_room = not plan.reads_drive and plan.budgets.ram - plan.ram_bytes >= _RAM_FOR_LONG_SHARES
+        return replace(limits, shared_rows=_LONGEST_SHARED_PASS) if plan.experts and has_room else limits
 
 
 def _with_spare_room_used(plan: Plan) -> Plan:

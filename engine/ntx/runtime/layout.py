@@ -109,6 +109,7 @@ def _limits(network: Network, limits: Limits) -> _native.Limits:
         "own_rows",
         "slice_rows",
         "helper_threads",
+        "shared_rows",
         "exact",
         "drops_for_context",
     ):
