@@ -177,6 +177,9 @@ void ExpertCache::hand_over(ExpertTier from, Slot* closing, Slot* opening) {
 }
 
 void ExpertCache::lend(Executor& executor, Borrower borrower, int loans) {
+  const auto runs = [&](const Slot& slot) {
+    return slot.expert == kNobody ? 0 : layout_.runs[slot.expert / layout_.experts];
+  };
   end_pass();
   for (auto& [lent_to, loan, pool, on_device, in_ram, mirrored] : twins_) {
     if (lent_to != borrower) continue;
@@ -185,12 +188,12 @@ void ExpertCache::lend(Executor& executor, Borrower borrower, int loans) {
       mirrored = on_device->expert;
     }
     if (loan >= loans || on_device->closed) continue;
-    // A long pass needs nearly all experts, and those that RAM keeps come straight back. So any will do.
-    if (borrower == kLongPass && in_ram) {
-      if (on_device->expert != mirrored)
-        executor.queue().copy(in_ram->data, on_device->data, pool->slot_bytes);
-    } else if (Slot* weakest_slot = weakest(kOnDevice, *pool);
-               worth(kOnDevice, *weakest_slot) < worth(kOnDevice, *on_device)) {
+    // A long pass needs nearly all experts, and those that RAM keeps come straight back. So any will do that
+    // it needs only once.
+    const bool mirrors = borrower == kLongPass && in_ram;
+    Slot* weakest_slot = mirrors && runs(*on_device) <= 1 ? on_device : weakest(kOnDevice, *pool);
+    if (mirrors ? runs(*weakest_slot) < runs(*on_device)
+                : worth(kOnDevice, *weakest_slot) < worth(kOnDevice, *on_device)) {
       executor.exchange({weakest_slot->data, on_device->data, pool->slot_bytes});
       std::swap(weakest_slot->expert, on_device->expert);
       for (Slot* slot : {weakest_slot, on_device}) {
@@ -198,6 +201,8 @@ void ExpertCache::lend(Executor& executor, Borrower borrower, int loans) {
         note_move(slot->expert);
       }
     }
+    if (mirrors && on_device->expert != mirrored)
+      executor.queue().copy(in_ram->data, on_device->data, pool->slot_bytes);
     hand_over(kOnDevice, on_device, in_ram);
   }
   drop_shortlists();

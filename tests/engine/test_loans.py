@@ -298,6 +298,20 @@ def test_slots_that_a_long_pass_has_emptied_are_filled_again(tiny_model):
 
 
 @pytest.mark.parametrize("backend", ["cpu", GPU])
+def test_a_long_pass_borrows_from_no_layer_that_it_runs_again(tiny_gguf, backend):
+    """Of four layers of eight experts, the middle two run three times."""
+    path, tokens = tiny_gguf("inkling2_loop", "F16"), list(range(sum(LENGTHS)))
+    with load(path, backend, rows=40, experts=caches(32, 0)) as plain:
+        expected = in_passes_of(plain, tokens, LENGTHS)
+    with load(path, backend, rows=40, own_rows=8, experts=caches(24, 20)) as runner:
+        lent = sum(loan.slots for loan in runner.plan.chunk_loans)
+    with load(path, backend, rows=40, own_rows=8, experts=caches(16 + lent, 20)) as runner:
+        feed(runner, tokens[:40])
+        assert lent > 0 and runner.expert_counts.uses_b <= 16
+        np.testing.assert_array_equal(in_passes_of(runner, tokens, LENGTHS), expected)
+
+
+@pytest.mark.parametrize("backend", ["cpu", GPU])
 def test_the_cpu_serves_misses_between_long_passes(tiny_model, backend):
     path, tokens = tiny_model("qwen3-moe").gguf("f16"), list(range(sum(LENGTHS)))
     with load(path, backend, rows=40, experts=caches(36, 0)) as plain:

@@ -64,6 +64,20 @@ class ExpertPlan:
     def unclaimed_slots(self, pool: ExpertPool) -> int:
         return max(0, pool.slots_a - _repeated(pool, self.runs) * self.experts)
 
+    def kinds_of_layer(self) -> list[tuple[float, float]]:
+        """For the repeated layers and for the others: their part of all runs, and of the bytes not in VRAM."""
+        runs = [each for each in self.runs if each > 1]
+        if not runs:
+            return [(1, 1)]
+        absent = sum(
+            max(0, _repeated(pool, self.runs) * self.experts - pool.slots_a) * pool.expert_bytes
+            for pool in self.pools
+        )
+        tiers, repeated = self.tier_bytes, absent * max(runs)
+        misses = repeated / max(1, repeated + tiers["B"] + tiers["C"] - absent)
+        part = sum(runs) / sum(self.runs)
+        return [(part, misses), (1 - part, 1 - misses)]
+
     @property
     def tier_bytes(self) -> dict[str, int]:
         return replace(self, runs=())._by_tier(None, 1.0, weighed=True)

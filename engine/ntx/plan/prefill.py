@@ -86,17 +86,23 @@ def _slice_seconds(
     if plan.host.gpu:
         computing += rows * _row_seconds(plan, rates) + kernel_count(plan) * _KERNEL_SECONDS
     over_link = (tiers["B"] + tiers["C"]) / rates.link if rates.link else 0
-    if plan.experts and plan.host.gpu:
-        chosen = routed * network.active_experts / network.experts / products / _PASS_EFFICIENCY
-        grouping = network.routed_layers * (_GROUPING_SECONDS + rows * _CHOICE_SECONDS)
-        between_experts = computing - rows * chosen + grouping
-        computing += grouping + plan.experts.touched(rows) * _PADDING_ROWS * chosen
-        if over_link and rates.link:  # between two layers' experts, it can only fill the transit area
-            over_link *= _left_to_link(plan, helpers, rows) / _EXPERT_COPY_EFFICIENCY
-            over_link += max(
-                0, between_experts - network.routed_layers * plan.experts.transit_bytes / rates.link
-            )
-    return max(computing, over_link)
+    if not (plan.experts and plan.host.gpu):
+        return max(computing, over_link)
+    chosen = routed * network.active_experts / network.experts / products / _PASS_EFFICIENCY
+    in_experts = (rows + plan.experts.touched(rows) * _PADDING_ROWS) * chosen
+    grouping = network.routed_layers * (_GROUPING_SECONDS + rows * _CHOICE_SECONDS)
+    between = computing - rows * chosen + grouping
+    if not over_link or not rates.link:
+        return between + in_experts
+    over_link *= _left_to_link(plan, helpers, rows) / _EXPERT_COPY_EFFICIENCY
+    # The link can only fill the transit area from a layer's last copy until the next one has emptied it.
+    transit = network.routed_layers * plan.experts.transit_bytes
+    emptying = in_experts * min(1, transit / sum(plan.experts.bytes_for(rows).values()))
+    idle = max(0, between + emptying - transit / rates.link)
+    return sum(
+        max(runs * (between + in_experts), misses * over_link + runs * idle)
+        for runs, misses in plan.experts.kinds_of_layer()
+    )
 
 
 def _left_to_link(plan: Plan, helpers: Helpers, rows: int) -> float:
