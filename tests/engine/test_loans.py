@@ -307,7 +307,8 @@ def test_a_long_pass_borrows_from_no_layer_that_it_runs_again(tiny_gguf, backend
         lent = sum(loan.slots for loan in runner.plan.chunk_loans)
     with load(path, backend, rows=40, own_rows=8, experts=caches(16 + lent, 20)) as runner:
         feed(runner, tokens[:40])
-        assert lent > 0 and runner.expert_counts.uses_b <= 16
+        (pool,) = runner.plan.experts.pools
+        assert lent > 0 and runner.expert_counts.link_bytes <= 16 * pool.slot_bytes
         np.testing.assert_array_equal(in_passes_of(runner, tokens, LENGTHS), expected)
 
 

@@ -65,7 +65,7 @@ class ExpertPlan:
         return max(0, pool.slots_a - _repeated(pool, self.runs) * self.experts)
 
     def kinds_of_layer(self) -> list[tuple[float, float]]:
-        """For the repeated layers and for the others: their part of all runs, and of the bytes not in VRAM."""
+        """For repeated layers and for the others: their part of all runs, and of the bytes not in VRAM."""
         runs = [each for each in self.runs if each > 1]
         if not runs:
             return [(1, 1)]
