@@ -1,92 +1,10 @@
 // Attention a page at a time, with a running softmax.
 #pragma once
 
-#include "cpu/kernels.h"
-#include "cpu/simd_floating.h"
-#include "cpu/simd_folding.h"
+#include "cpu/simd_few_queries.h"
 
 namespace ntx::cpu {
 namespace {
-
-constexpr float kHidden = -__builtin_inff();
-constexpr float kNoPeak = -1e30f;  // finite, so that a page with nothing visible changes nothing
-
-void finish_queries(const AttentionTask& task, const float* peaks, const float* totals) {
-  for (int query = 0; query < task.queries(); ++query) {
-    float* out = task.out(query);
-    const float total = totals[query] + task.sink_weight(query, peaks[query]);
-    task.report_total(query, peaks[query], total);
-    for (int i = 0; i < task.shape().head_size; i += kLanes) store(out + i, load(out + i) / total);
-  }
-}
-
-// A few queries: each in turn, with the head's dimensions across the lanes.
-void attend_by_query(const AttentionTask& task) {
-  const int size = task.shape().head_size;
-  const float scale = task.attention->scale;
-  float peaks[kQueryTile], totals[kQueryTile];
-  uint16_t spare[2][kPageSize * kMaxHeadSize];
-  const int key_bytes = task.shape().tile_bytes() / kPageSize;
-  for (int query = 0; query < task.queries(); ++query) {
-    peaks[query] = kNoPeak, totals[query] = 0;
-    memset(task.out(query), 0, size * sizeof(float));
-  }
-
-  for (int first = task.first_slot(); first < task.slots(); first += kPageSize) {
-    const uint16_t* keys = task.halves(first, false, spare[0], narrow);
-    const uint16_t* values = task.halves(first, true, spare[1], narrow);
-    // Pages are not adjacent, so the hardware cannot foresee the next one.
-    const int next = lesser(first + kPageSize, task.slots() - 1);
-    const uint8_t *next_keys = task.tile(next, false), *next_values = task.tile(next, true);
-    for (int query = 0; query < task.queries(); ++query) {
-      const RowView& view = task.view(query);
-      const int count = lesser(kPageSize, view.slot + 1 - first);
-      if (count <= 0) continue;
-      const float* q = task.query(query);
-      float scores[kPageSize];
-      for (int key = 0; key < kPageSize; ++key) {
-        scores[key] = kHidden;
-        if (key >= count || !task.sees(query, first + key)) continue;
-        Floats dot = splat(0);
-        for (int i = 0; i < size; i += kLanes)
-          dot = fused(load(q + i), load_halves(keys + key * size + i), dot);
-        scores[key] = sum_lanes(dot) * scale;
-        for (int i = 0; query == 0 && i < key_bytes; i += 64) {
-          __builtin_prefetch(next_keys + key * key_bytes + i);
-          __builtin_prefetch(next_values + key * key_bytes + i);
-        }
-      }
-
-      for (int key = 0; task.has_bias(first) && key < count; ++key)
-        scores[key] += task.bias(query, first + key);
-      Floats peak = splat(peaks[query]), total = splat(0);
-      for (int key = 0; key < kPageSize; key += kLanes) peak = maximum(peak, load(scores + key));
-      peak = splat(max_lanes(peak));
-      const Floats fade = exponential(splat(peaks[query]) - peak);
-      for (int key = 0; key < kPageSize; key += kLanes) {
-        const Floats weights = exponential(load(scores + key) - peak);
-        store(scores + key, weights);
-        total += weights;
-      }
-      peaks[query] = peak[0];
-      const volatile float faded = totals[query] * fade[0];  // rounded by itself, whatever the compiler fuses
-      totals[query] = faded + sum_lanes(total);
-
-      float* out = task.out(query);
-      for (int i = 0; i < size; i += kLanes) {
-        Floats even = load(out + i) * fade, odd = splat(0);
-        int key = 0;
-        for (; key + 1 < count; key += 2) {
-          even = fused(splat(scores[key]), load_halves(values + key * size + i), even);
-          odd = fused(splat(scores[key + 1]), load_halves(values + (key + 1) * size + i), odd);
-        }
-        if (key < count) even = fused(splat(scores[key]), load_halves(values + key * size + i), even);
-        store(out + i, even + odd);
-      }
-    }
-  }
-  finish_queries(task, peaks, totals);
-}
 
 constexpr int kTileVectors = kQueryTile / kLanes;
 constexpr int kTileLines = kRegisters / 2 / kTileVectors;
@@ -260,7 +178,7 @@ void attend(const AttentionTask& task) {
   if (task.shape().head_size % kLanes != 0) return kReferenceKernels.attend(task);
   task.queries() > kQueryTile / 4 ? attend_by_tile(task)
   : kExact                        ? attend_in_order(task)
-                                  : attend_by_query(task);
+                                  : FewQueries(task).run();
 }
 
 }  // namespace

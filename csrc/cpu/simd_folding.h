@@ -35,6 +35,15 @@ NTX_INLINE float sum_in_order(__m256 chains) {
 
 #ifdef __AVX512VNNI__
 
+NTX_INLINE __m128 sum_lanes_of_four(const Floats* four) {
+  const auto fold = [](Floats a, Floats b) {
+    return _mm512_shuffle_ps(a, b, 0x88) + _mm512_shuffle_ps(a, b, 0xdd);
+  };
+  const Floats quarters = fold(fold(four[0], four[1]), fold(four[2], four[3]));
+  const __m256 halves = _mm512_castps512_ps256(quarters) + _mm512_extractf32x8_ps(quarters, 1);
+  return _mm256_castps256_ps128(halves) + _mm256_extractf128_ps(halves, 1);
+}
+
 // Word i of each quarter becomes the sum of that quarter of four[i]. Each word starts as four products.
 template <int Bits>
 NTX_INLINE Ints fold_four(const Ints* four) {
@@ -61,6 +70,11 @@ NTX_INLINE void span_dots(const Ints (&quants)[4], const int8_t* activations, __
 }
 
 #else
+
+NTX_INLINE __m128 sum_lanes_of_four(const Floats* four) {
+  const Floats halves = _mm256_hadd_ps(_mm256_hadd_ps(four[0], four[1]), _mm256_hadd_ps(four[2], four[3]));
+  return _mm256_castps256_ps128(halves) + _mm256_extractf128_ps(halves, 1);
+}
 
 template <int Bits>
 NTX_INLINE Ints fold_four(const Ints* four) {
