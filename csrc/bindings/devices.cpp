@@ -41,6 +41,7 @@ void bind_devices(py::module_& module) {
         return std::pair(capacity.free, capacity.total);
       });
   module.def("open_cpu", &cpu::open_device, py::arg("threads"), py::arg("kernels") = "");
+  module.def("imagine_card", &cpu::imagine_card);
   module.def("open_cuda", &open_cuda, py::arg("library"), py::call_guard<py::gil_scoped_release>());
   module.def("cpu_kernels", [] {
     std::vector<std::string> names;

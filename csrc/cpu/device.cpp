@@ -29,7 +29,7 @@ class Lock final : public Memory {
   }
 };
 
-class CpuDevice final : public Device {
+class CpuDevice : public Device {
  public:
   CpuDevice(int threads, const Kernels& kernels) : pool_(threads), kernels_(kernels) {}
 
@@ -64,6 +64,22 @@ class CpuDevice final : public Device {
   const Kernels& kernels_;
 };
 
+// Like a GPU, it needs room for a product's input only while a pass has the rows, and holds that as halves.
+class ImaginedCard final : public CpuDevice {
+ public:
+  ImaginedCard() : CpuDevice(1, kReferenceKernels) {}
+
+  size_t scratch_bytes(const Demands& demands) const override {
+    constexpr size_t kPartialSums = 24 * kMiB;
+    Demands of_one_row = demands;
+    of_one_row.max_rows = 1;
+    return CpuDevice::scratch_bytes(of_one_row) + kPartialSums;
+  }
+  size_t pass_scratch_bytes(const Demands& demands, int rows) const override {
+    return sizeof(uint16_t) * rows * demands.widest_input;
+  }
+};
+
 }  // namespace
 
 void ImmediateQueue::copy(void* to, const void* from, size_t bytes) { std::memcpy(to, from, bytes); }
@@ -86,6 +102,8 @@ std::vector<const Kernels*> usable_kernels() {
   usable.push_back(&kReferenceKernels);
   return usable;
 }
+
+std::shared_ptr<Device> imagine_card() { return std::make_shared<ImaginedCard>(); }
 
 std::shared_ptr<Device> open_device(int threads, const std::string& kernels) {
   require(threads >= 1, "a CPU device needs a thread");

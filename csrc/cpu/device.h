@@ -21,5 +21,7 @@ class ImmediateQueue final : public Queue {
 
 // `kernels` names one of usable_kernels(); empty takes the fastest. Its models must take turns.
 std::shared_ptr<Device> open_device(int threads, const std::string& kernels);
+// Only for planning: its buffers are about as large as a GPU's.
+std::shared_ptr<Device> imagine_card();
 
 }  // namespace ntx::cpu

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from ntx import _native
 from ntx.errors import UsageError
 from ntx.gguf.file import GgufFile
 from ntx.measure.depth import made_for_depth
@@ -56,9 +57,10 @@ def forecasts(setup: Setup, probe_seconds: float | Probes, depths: Sequence[int 
 def imagine(
     gguf: GgufFile, options: RuntimeOptions, machine: Machine, depth: int | None = None
 ) -> tuple[Plan, Forecast]:
-    """A projection: nothing is measured. The CPU back end's buffers stand in for the GPU's."""
+    """A projection: nothing is measured."""
     threads = options.threads or _DESKTOP_THREADS
-    host, device = machine.profile(threads, _PROGRAM_BYTES), open_device("cpu", 1).native
+    host = machine.profile(threads, _PROGRAM_BYTES)
+    device = _native.imagine_card() if host.gpu else open_device("cpu", 1).native
     draft = open_draft(gguf, options)
     plan = made_for_depth(
         lambda tried: plan_with_options(gguf, draft, tried, device, host, Workload(sequences=1)).plan,
