@@ -16,6 +16,8 @@ _ON_A_CPU, _ON_A_GEFORCE = 0.5, 0.7
 _ON_OTHER_CARDS = {False: 0.95, True: 0.72}  # by whether keys are quantised
 # Of the speed for smaller heads, by whether keys serve as values, and for heads without a bias by distance.
 _IN_SLICES, _BIASED = {True: 0.6, False: 0.47}, 0.3
+_LISTED = 0.18  # each row ranks and gathers keys of its own
+_UNHIDDEN = 0.1  # of the shorter of streaming and computing. A ring is too short to even out their paces
 _KERNEL_SECONDS = 10e-6  # in which a GPU fills and drains
 _PASS_EFFICIENCY = 0.85  # the rest goes to norms, conversions and the host
 # On a GPU, a long pass pads each expert's rows to a tile, and waits in each layer for the host to group them.
@@ -87,7 +89,7 @@ def _slice_seconds(
         computing += rows * _row_seconds(plan, rates) + kernel_count(plan) * _KERNEL_SECONDS
     over_link = (tiers["B"] + tiers["C"]) / rates.link if rates.link else 0
     if not (plan.experts and plan.host.gpu):
-        return max(computing, over_link)
+        return max(computing, over_link) + _UNHIDDEN * min(computing, over_link)
     chosen = routed * network.active_experts / network.experts / products / _PASS_EFFICIENCY
     in_experts = (rows + plan.experts.touched(rows) * _PADDING_ROWS) * chosen
     grouping = network.routed_layers * (_GROUPING_SECONDS + rows * _CHOICE_SECONDS)
@@ -118,6 +120,8 @@ def _left_to_link(plan: Plan, helpers: Helpers, rows: int) -> float:
 def _kind_efficiency(plan: Plan, state: KvShape) -> float:
     if plan.host.gpu and state.biased:
         return _BIASED
+    if plan.host.gpu and (state.listed or state.readers):
+        return _LISTED
     return _IN_SLICES[state.latent] if is_in_slices(plan, state) else 1
 
 

@@ -25,6 +25,7 @@ _LARGEST_WHOLE_HEAD = 256  # a GPU takes larger ones in slices
 _IN_SLICES_EFFICIENCY, _IN_SLICES_KERNELS = 0.32, 5  # the second counts beyond those of other attention
 _HAND_OVER_SECONDS = 20e-6  # for each layer whose attention the CPU shares
 _SHARED_LAYER_SECONDS = 60e-6  # and for each whose weights it shares
+_SHARING_EFFICIENCY = 0.92  # the CPU and the link wait for each other
 _DEALING_SECONDS = 10e-6  # for a routed layer on a GPU to hand its misses to the CPU and the link
 # With a drive, the host looks up each such layer's picks. Short bursts do not reach a path's steady rate.
 _ROUTING_SECONDS = 25e-6
@@ -113,9 +114,8 @@ def _weight_seconds(
         in_place = cpu_share * tiers["B"]
         del seconds["link"]
         # The CPU waits while the GPU does the parts of a layer that are not shared.
-        seconds["ram"] = max(
-            in_place / single.cpu + beside_cpu, (tiers["B"] + tiers["C"] - in_place) / single.link
-        )
+        on_link = (tiers["B"] + tiers["C"] - in_place) / single.link
+        seconds["ram"] = max(in_place / single.cpu + beside_cpu, on_link) / _SHARING_EFFICIENCY
     if plan.experts:
         # An expert cannot be fetched before it is chosen, so the paths mostly take turns.
         total = sum(seconds.values())
