@@ -1,6 +1,7 @@
 """Runs a model on a named back end, in a placement of the test's choosing."""
 
 import dataclasses
+import itertools
 import os
 from datetime import timedelta
 from pathlib import Path
@@ -159,12 +160,13 @@ def prefill_then_decode(runner, tokens, singles):
     return np.array(logits)
 
 
-def guessed_logits(path, backend, tokens, known):
+def guessed_logits(path, backend, tokens, known, after_pass=lambda runner: None):
     """The drafting head's, for the tokens after the `known` ones."""
     rows = []
     with load(path, backend, rows=12, mtp=True) as runner:
-        feed(runner, tokens[: known - 1])
-        feed(runner, tokens[known - 1 : known], known - 1)
+        for start, end in itertools.pairwise([*range(0, known - 1, 12), known - 1, known]):
+            feed(runner, tokens[start:end], start)
+            after_pass(runner)
         for slot in range(known, len(tokens)):
             row = Row(tokens[slot], 0, slot, slot, NO_PARENT, True, range(known, slot))
             runner.forward_draft([row], sole_sequence(runner))

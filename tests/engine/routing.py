@@ -12,7 +12,9 @@ from unittest import mock
 import numpy as np
 
 from ntx.blocks.operations import ABSENT
-from tests.engine.backends import prefill_then_decode
+from ntx.families.description import read_network
+from ntx.gguf.file import GgufFile
+from tests.engine.backends import guessed_logits, prefill_then_decode
 
 
 def beside_transformers(runner, model, tokens, singles, near_tie):
@@ -30,8 +32,7 @@ def beside_transformers(runner, model, tokens, singles, near_tie):
     runner.forward = recorded
     ours = prefill_then_decode(runner, tokens, singles)
     del runner.forward
-    by_router = [layer.token_experts == ABSENT for layer in runner.network.program.routed]
-    layers = list(itertools.compress(np.concatenate(passes, axis=1), by_router))
+    layers = _by_routers(runner.network, passes)
     with (
         _following(layers, runner.network.experts, near_tie),
         _following_blocks(model.reference, blocks, near_tie),
@@ -39,6 +40,23 @@ def beside_transformers(runner, model, tokens, singles, near_tie):
         theirs = model.logits(tokens)
     assert not layers
     return ours, theirs
+
+
+def head_beside_transformers(path, backend, model, tokens, known, near_tie):
+    """The same for a drafting head. Only the model's own layers follow, for the `known` tokens."""
+    passes = []
+    ours = guessed_logits(path, backend, tokens, known, lambda runner: passes.append(runner.routes()))
+    network = read_network(GgufFile.open(path))
+    layers = _by_routers(network, passes)
+    with _following(layers, network.experts, near_tie):
+        theirs = model.draft_logits(tokens, known)
+    assert not layers
+    return ours, theirs
+
+
+def _by_routers(network, passes):
+    by_router = [layer.token_experts == ABSENT for layer in network.program.routed]
+    return list(itertools.compress(np.concatenate(passes, axis=1), by_router))
 
 
 def _range(scores):
@@ -72,7 +90,7 @@ def _following(layers, experts, near_tie):
     class Following(torch.overrides.TorchFunctionMode):
         def __torch_function__(self, function, types, arguments=(), options=None):
             result = function(*arguments, **(options or {}))
-            if function not in (torch.topk, torch.Tensor.topk):
+            if function not in (torch.topk, torch.Tensor.topk) or not layers:
                 return result
             scores = arguments[0]
             if scores.dim() == 3:  # it rates groups of experts, and chooses among them next

@@ -13,8 +13,9 @@ from ntx.decode.draft.own_head import HeadDrafter
 from ntx.errors import ModelError
 from ntx.families.description import read_network
 from ntx.gguf.file import GgufFile
-from tests.engine.backends import GPU, guessed_logits, load, prefill_then_decode, worst_error
+from tests.engine.backends import GPU, HALF_TOLERANCE, guessed_logits, load, prefill_then_decode, worst_error
 from tests.engine.conversation import Conversation
+from tests.engine.routing import head_beside_transformers
 from tests.support.head_models import HEAD_MODELS, head_model
 from tests.support.hybrid_models import HYBRID_FAMILIES, hybrid_model
 from tests.support.layered_models import layered_model
@@ -52,7 +53,8 @@ def files_of(name, folder):
 )
 def test_head_matches_transformers_modules(tmp_path, name, backend):
     path, _ = files_of(name, tmp_path)
-    assert worst_error(guessed(path, backend), head_model(name).draft_logits(TOKENS, KNOWN)) < 0.01
+    ours, theirs = head_beside_transformers(path, backend, head_model(name), TOKENS, KNOWN, HALF_TOLERANCE)
+    assert worst_error(ours, theirs) < 0.01
 
 
 @FULL
