@@ -44,4 +44,5 @@ fi
 
 # Only a GPU's passes reach the host's side of misses. The ordinary build's emulator stands in for one.
 cp "$(python -c "$packages")/ntx/libntx_cuda_emulated.so" "$site/ntx"
-run_tests tests/engine/test_misses.py tests/engine/test_drive_misses.py
+# It is not slowed as the CPU's kernels are, so these cannot be counted on to be early.
+run_tests -k "not the_side_that_is_early" tests/engine/test_misses.py tests/engine/test_drive_misses.py

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstdio>
+#include <tuple>
 #include <utility>
 
 namespace ntx {
@@ -370,6 +371,8 @@ void Mixture::run_experts() {
     if (spinner.turns() > Spinner::kTurnsBeforeSleep)
       executor_.queue().synchronize();  // which tells of a failure
   }
+  // The device has waited for the CPU's last layer, whose table and slots this thread now takes over.
+  if (cpu_done_.word) std::ignore = cpu_done_.raised();
   if (routing_) {
     routes_.take(picks(host_), rows_);
   } else {
