@@ -44,5 +44,9 @@ fi
 
 # Only a GPU's passes reach the host's side of misses. The ordinary build's emulator stands in for one.
 cp "$(python -c "$packages")/ntx/libntx_cuda_emulated.so" "$site/ntx"
-# It is not slowed as the CPU's kernels are, so these cannot be counted on to be early.
-run_tests -k "not the_side_that_is_early" tests/engine/test_misses.py tests/engine/test_drive_misses.py
+# TSan slows the CPU's kernels and not the emulator, so there they cannot be counted on to be early.
+case $sanitizers in
+thread) set -- -k "not the_side_that_is_early" ;;
+*) set -- ;;
+esac
+run_tests "$@" tests/engine/test_misses.py tests/engine/test_drive_misses.py

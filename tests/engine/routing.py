@@ -48,7 +48,7 @@ def head_beside_transformers(path, backend, model, tokens, known, near_tie):
     ours = guessed_logits(path, backend, tokens, known, lambda runner: passes.append(runner.routes()))
     network = read_network(GgufFile.open(path))
     layers = _by_routers(network, passes)
-    with _following(layers, network.experts, near_tie):
+    with _following(layers, network.experts, near_tie, then_free=True):
         theirs = model.draft_logits(tokens, known)
     assert not layers
     return ours, theirs
@@ -84,13 +84,14 @@ def _following_blocks(model, blocks, near_tie):
     return mock.patch.object(module, "select_topk_indices", select) if blocks else contextlib.nullcontext()
 
 
-def _following(layers, experts, near_tie):
+def _following(layers, experts, near_tie, then_free=False):
+    """A router beyond those of `layers` is an error, unless `then_free`."""
     import torch
 
     class Following(torch.overrides.TorchFunctionMode):
         def __torch_function__(self, function, types, arguments=(), options=None):
             result = function(*arguments, **(options or {}))
-            if function not in (torch.topk, torch.Tensor.topk) or not layers:
+            if function not in (torch.topk, torch.Tensor.topk) or (then_free and not layers):
                 return result
             scores = arguments[0]
             if scores.dim() == 3:  # it rates groups of experts, and chooses among them next
