@@ -69,10 +69,8 @@ void Mixture::finish_cpu() {
   const size_t whole = downs_.jobs.empty() ? end : downs_.jobs[0].places.first;
   const ExpertWork from = work(true), to = work(false);
   std::vector<Transfer> transfers;
-  if (const size_t begin = on_cpu_[0].places.first; whole > begin) {
-    transfers.push_back({to.outputs[kDown] + begin * to.width, from.outputs[kDown] + begin * to.width,
-                         (whole - begin) * to.width * sizeof(float)});
-  }
+  if (whole > 0)
+    transfers.push_back({to.outputs[kDown], from.outputs[kDown], whole * to.width * sizeof(float)});
   for (const ExpertPart part : {kGate, kUp}) {
     const size_t first = whole * to.ffn_width;
     if (end > whole && (part == kGate || to.activation.is_gated()))
