@@ -170,7 +170,7 @@ def test_the_cpu_shares_long_passes_unless_ram_is_short():
 @pytest.mark.parametrize(("tokens", "gain"), [(256, 2), (1024, 1.25), (4096, 1)])
 def test_the_cpu_is_predicted_to_help_less_as_experts_get_more_rows(tokens, gain):
     plan, rates = plan_for(QWEN, host(), vram=8 * GIB, ctx=4096), Rates(1e15, 1e7)
-    helpers = {1: Contention(5e7, 1e7), 16: Contention(1e7, 1e7)}
+    helpers = {1: Contention(5e7, 1e7), 16: Contention(1.25e7, 1e7)}  # of which a pass gets four fifths
     alone, helped = (prefill_tok_s(plan, rates, 1e18, tokens, each) for each in (None, helpers))
     assert helped / alone == pytest.approx(gain, rel=0.01)
 

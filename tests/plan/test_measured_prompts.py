@@ -29,6 +29,17 @@ from tests.plan.test_planner import host
     ],
 )
 def test_a_prompt_is_predicted_within_a_fifth(name, products, tokens, measured):
+    predicted = predict(name, Rates(4.17e12, 53e9), products, tokens, Contention(33e9, 54e9))
+    assert predicted == pytest.approx(measured, rel=0.2)
+
+
+def test_a_fast_cpus_help_is_not_overrated():
+    """On an H100, whose host had faster cores."""
+    predicted = predict("glm-5.3-flash-half", Rates(3e12, 55e9), 1.83e14, 512, Contention(46e9, 56e9))
+    assert predicted == pytest.approx(1695, rel=0.2)
+
+
+def predict(name, rates, products, tokens, helper):
     case = next(each for each in CASES if each.name == name)
     network = imagined_network(cut_blueprint(case.model, case.layers), case.quant)
     plan = plan_network(
@@ -38,5 +49,4 @@ def test_a_prompt_is_predicted_within_a_fifth(name, products, tokens, measured):
         functools.partial(footprint, _native.imagine_card(), network),
         Workload(sequences=1),
     )
-    predicted = prefill_tok_s(plan, Rates(4.17e12, 53e9), products, tokens, {16: Contention(33e9, 54e9)})
-    assert predicted == pytest.approx(measured, rel=0.2)
+    return prefill_tok_s(plan, rates, products, tokens, {16: helper})

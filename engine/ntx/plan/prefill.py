@@ -27,6 +27,7 @@ _DELTA_SECONDS = 0.35e-6  # for a row in a recurrent layer on a GPU, which takes
 _ELEMENTWISE_EFFICIENCY = 0.4
 _EXPERT_COPY_EFFICIENCY = 0.9  # each expert is a copy of its own
 _MOST_CPU_ROWS = 128  # of an expert that the CPU takes
+_CPU_EFFICIENCY = 0.8  # its probe only multiplies. In a pass it also fetches, quantises and gates the rows
 
 Helpers = Mapping[int, Contention]
 
@@ -96,13 +97,15 @@ def _slice_seconds(
     between = computing - rows * chosen + grouping
     if not over_link or not rates.link:
         return between + in_experts
-    over_link *= _left_to_link(plan, helpers, rows) / _EXPERT_COPY_EFFICIENCY
+    over_link /= _EXPERT_COPY_EFFICIENCY
     # The link can only fill the transit area from a layer's last copy until the next one has emptied it.
     transit = network.routed_layers * plan.experts.transit_bytes
     emptying = in_experts * min(1, transit / sum(plan.experts.bytes_for(rows).values()))
-    idle = max(0, between + emptying - transit / rates.link)
+    ahead = min(between + emptying, transit / rates.link)
+    # The CPU cannot start before a layer has chosen, so it shares only what the link has not brought by then.
+    left = _left_to_link(plan, helpers, rows)
     return sum(
-        max(runs * (between + in_experts), misses * over_link + runs * idle)
+        runs * between + max(runs * in_experts, runs * emptying + left * (misses * over_link - runs * ahead))
         for runs, misses in plan.experts.kinds_of_layer()
     )
 
@@ -114,7 +117,7 @@ def _left_to_link(plan: Plan, helpers: Helpers, rows: int) -> float:
         return 1
     measured = min((at for at in helpers if at >= each), default=max(helpers))
     rates = helpers[measured]
-    return rates.link / (rates.link + rates.cpu * min(1, measured / each))
+    return rates.link / (rates.link + _CPU_EFFICIENCY * rates.cpu * min(1, measured / each))
 
 
 def _kind_efficiency(plan: Plan, state: KvShape) -> float:
