@@ -45,14 +45,20 @@ template <class F>
 __device__ __forceinline__ void unpack_halves(const uint8_t* row, unsigned index, const uint32_t* table,
                                               uint32_t (&pairs)[16]) {
   if constexpr (F::kQuantized) {
-    const Group group = unpack_group<F>(row, index / 2, index % 2, table);
+    Group group = unpack_group<F>(row, index / 2, index % 2, table);
     // A byte under the exponent 0x64 is the half 1024 + byte. As the second operand, the exponents would
     // take the place of the selector, which would then be moved into a register each time.
-    constexpr uint32_t kExponents = 0x64646464u, kBase = (0x6400u + F::kZero) * 0x10001u;
+    uint32_t exponents = 0x64646464u, base = (0x6400u + F::kZero) * 0x10001u;
+    if constexpr (std::is_same_v<F, format::Q4_K>) {
+      // Under 0x54 it is 64 + byte / 16, so high nibbles need no shift.
+      const WordBytes both = WordBytes::load<16>(row + 16 + index / 2 * 32);
+      group.quants = WordBytes::generate([&](int i) { return both.at[i] & 0x0f0f0f0fu << index % 2 * 4; });
+      if (index % 2) exponents = 0x54545454u, base = 0x54005400u;
+    }
     NTX_UNROLL for (int i = 0; i < 16; ++i) {
-      const uint32_t raised = pick_bytes(kExponents, group.quants.at[i / 2], i % 2 ? 0x0706 : 0x0504);
+      const uint32_t raised = pick_bytes(exponents, group.quants.at[i / 2], i % 2 ? 0x0706 : 0x0504);
       pairs[i] =
-          fused_halves(subtract_halves(raised, kBase), pack_halves(group.scale[i / 8], group.scale[i / 8]),
+          fused_halves(subtract_halves(raised, base), pack_halves(group.scale[i / 8], group.scale[i / 8]),
                        pack_halves(group.offset[i / 8], group.offset[i / 8]));
     }
   } else {
