@@ -41,7 +41,8 @@ def test_a_fast_cpus_help_is_not_overrated():
 
 def predict(name, rates, products, tokens, helper):
     case = next(each for each in CASES if each.name == name)
-    network = imagined_network(cut_blueprint(case.model, case.layers), case.quant)
+    # The benchmarks leave out the drafting head.
+    network = replace(imagined_network(cut_blueprint(case.model, case.layers), case.quant), draft_head=None)
     plan = plan_network(
         network,
         replace(host(80 * GIB, 100 * GIB), device_name="NVIDIA H200"),
