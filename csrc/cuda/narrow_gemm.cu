@@ -2,6 +2,8 @@
 //
 // So few rows leave the time to memory. Each warp takes one split of a few weight rows through a pipeline of
 // its own, and reads the activations straight into its operands. A block has all the splits of its rows.
+#include <algorithm>
+
 #include "cuda/expert_kernels.h"
 #include "cuda/format_sets.h"
 #include "cuda/gemm_bytes.cuh"
@@ -19,23 +21,25 @@ constexpr int kPitch = Staging<F, true>::kPitch;
 template <class F>
 constexpr int kBuffers = lesser(4, 2 * kPitch<format::F16> / kPitch<F>);
 
-// Shared memory: the warps' buffers, the splits' sums, then a codebook.
+// Shared memory: the warps' buffers, the splits' sums, then a codebook or a lone row of input.
 struct BlockLayout {
   int tile_rows, split_steps, splits, tiles, warp_bytes = 0, sums_offset, table_offset;
   size_t shared_bytes;
 
-  BlockLayout(int tile_rows, int width, int split_steps, std::span<const Product> products)
+  // Each block copies a lone row, so such blocks are large.
+  BlockLayout(int tile_rows, int width, int split_steps, std::span<const Product> products,
+              int lone_row_bytes = 0)
       : tile_rows(tile_rows),
         split_steps(split_steps),
         splits(ceil_div(ceil_div(width, kDepth), split_steps)),
-        tiles(ceil_div(kFewestWarps, splits)) {
+        tiles(lone_row_bytes > 0 ? kMostSplits / splits : ceil_div(kFewestWarps, splits)) {
     for (const Product& product : products) {
       with_format(product.type,
                   [&]<class F>(F) { warp_bytes = greater(warp_bytes, kBuffers<F> * tile_rows * kPitch<F>); });
     }
     sums_offset = splits * tiles * warp_bytes;
     table_offset = sums_offset + threads() * int(sizeof(float4));
-    shared_bytes = table_offset + shared_table_bytes(products);
+    shared_bytes = table_offset + shared_table_bytes(products) + lone_row_bytes;
   }
   int threads() const { return splits * tiles * kWarp; }
   int blocks(int rows) const { return ceil_div(rows, tiles * tile_rows); }
@@ -49,6 +53,8 @@ struct Task {
 };
 
 struct Common {
+  static constexpr bool kLone = false;
+
   GemmInput input;
   int width;
   BlockLayout layout;
@@ -64,6 +70,35 @@ struct DenseArguments : Common {
     let_next_kernel_start();
     const ProductList::Share share = list.find(blockIdx.x);
     return {share.product, share.block, {0, tokens}};
+  }
+};
+
+// One row of halves times the formats of Q4_K_M. It waits in shared memory, where its loads do not queue
+// behind the weights. A kernel with all formats is slower to start, by as much as that gains.
+struct LoneArguments : DenseArguments {
+  static constexpr bool kLone = true;
+  static constexpr unsigned kStepUnits = kDepth * 2 / 16;
+
+  static bool takes(const Product& product) {
+    return product.type == WeightType::Q4_K || product.type == WeightType::Q6_K;
+  }
+
+  __device__ __forceinline__ uint4* row() const {
+    return reinterpret_cast<uint4*>(shared_memory() + layout.table_offset);
+  }
+  __device__ __forceinline__ void copy_row(unsigned steps) const {
+    for (unsigned unit = threadIdx.x; unit < steps * kStepUnits; unit += blockDim.x) {
+      const uint8_t* step =
+          input.fragments + fragment_index(0, unit / kStepUnits, steps) * Halves::kOctetBytes;
+      copy_async(row() + unit, step + (unit % kStepUnits / 4 * kWarp + unit % 4) * 16, true);
+    }
+    commit_copies();
+    await_copies<0>();
+    __syncthreads();
+  }
+  __device__ __forceinline__ void load(int step, Halves::Fragment& fragment) const {
+    NTX_UNROLL for (int i = 0; i < 4; ++i) fragment.quarters[i] =
+        row()[step * kStepUnits + i * 4 + lane_index() % 4];
   }
 };
 
@@ -163,7 +198,11 @@ __device__ __forceinline__ void multiply_split(const Arguments& common, const Ta
       fragments[i].load(common.input.fragments + index * Arithmetic::kOctetBytes, tokens);
     }
   };
-  load_fragments(first_step);
+  if constexpr (Arguments::kLone) {
+    common.copy_row(steps);
+  } else {
+    load_fragments(first_step);
+  }
   for (int step = first_step, buffer = 0; step < end_step;
        step += kSteps, buffer = (buffer + 1) % kBuffers<F>) {
     choose_buffer(buffer);
@@ -171,12 +210,13 @@ __device__ __forceinline__ void multiply_split(const Arguments& common, const Ta
     __syncwarp();
     NTX_UNROLL for (int i = 0; i < kSteps; ++i) {
       Arithmetic operand;
+      if constexpr (Arguments::kLone) common.load(step + i, fragments[i]);
       rows.template unpack<F>(step / kSteps * kSteps + i, lane, shared_table(layout.table_offset), operand);
       if (Arguments::kTileRows == 8) operand.repeat_first_row();
       operand.multiply(fragments[i], sums);
     }
     // Loads return in order, so these go before the weights, which take longer.
-    load_fragments(step + kSteps);
+    if (!Arguments::kLone) load_fragments(step + kSteps);
     __syncwarp();
     fetch(step + kAhead);
   }
@@ -191,10 +231,15 @@ __global__ void __launch_bounds__(kMostSplits* kWarp, kBusyWarps / kMostSplits)
   const int row =
       (task.block * layout.tiles + warp_index() / layout.splits) * Arguments::kTileRows + lane_index() / 4;
   float sums[4] = {};
-  with_format<Set>(task.product.type, [&]<class F>(F) {
+  const auto multiply = [&]<class F>(F) {
     if constexpr (Arithmetic::template kTakes<F>)
       multiply_split<Arithmetic, F>(arguments, task, row, split, sums);
-  });
+  };
+  if constexpr (Arguments::kLone) {
+    task.product.type == WeightType::Q4_K ? multiply(format::Q4_K{}) : multiply(format::Q6_K{});
+  } else {
+    with_format<Set>(task.product.type, multiply);
+  }
   if (layout.splits > 1) {
     float4* parts = reinterpret_cast<float4*>(shared_memory() + layout.sums_offset) + threadIdx.x;
     *parts = {sums[0], sums[1], sums[2], sums[3]};
@@ -222,6 +267,8 @@ constexpr void (*kKernels[2][2])(Arguments) = {{narrow_kernel<Halves, FormatSet:
                                                {narrow_kernel<Bytes, FormatSet::kBasic, Arguments>,
                                                 narrow_kernel<Bytes, FormatSet::kExtended, Arguments>}};
 
+constexpr auto kLoneKernel = narrow_kernel<Halves, FormatSet::kBasic, LoneArguments>;
+
 template <class Arguments>
 void launch(Stream& stream, FormatSet set, dim3 grid, const Arguments& arguments) {
   stream.launch(
@@ -238,13 +285,22 @@ int narrow_split_steps(const Card& card, int outputs, int width) {
 
 void launch_narrow_gemm(Stream& stream, const Card& card, const InputView& input, const GemmInput& prepared,
                         int total_outputs, std::span<const Product> products) {
-  launch_by_set(products, [&](FormatSet set, std::span<const Product> chosen) {
+  const auto arguments_for = [&](std::span<const Product> chosen, int lone_row_bytes) {
     const BlockLayout layout(DenseArguments::kTileRows, input.width,
-                             narrow_split_steps(card, total_outputs, input.width), chosen);
+                             narrow_split_steps(card, total_outputs, input.width), chosen, lone_row_bytes);
     const ProductList list =
         list_products(chosen, [&](const Product& each) { return layout.blocks(each.rows); });
-    launch(stream, set, dim3(list.blocks()),
-           DenseArguments{{prepared, input.width, layout}, list, input.rows});
+    return DenseArguments{{prepared, input.width, layout}, list, input.rows};
+  };
+  if (input.rows == 1 && !prepared.bytes && std::ranges::all_of(products, LoneArguments::takes)) {
+    const LoneArguments lone{arguments_for(products, 2 * input.width)};
+    if (lone.layout.shared_bytes <= kSharedLimit)
+      return stream.launch(kLoneKernel,
+                           {dim3(lone.list.blocks()), lone.layout.threads(), lone.layout.shared_bytes}, lone);
+  }
+  launch_by_set(products, [&](FormatSet set, std::span<const Product> chosen) {
+    const DenseArguments dense = arguments_for(chosen, 0);
+    launch(stream, set, dim3(dense.list.blocks()), dense);
   });
 }
 
@@ -262,6 +318,7 @@ void launch_picked_gemm(Stream& stream, const GroupedInput& input, const ExpertP
 }
 
 void load_narrow_gemm_kernels() {
+  load_kernel(kLoneKernel);
   for (int i = 0; i < 4; ++i) {
     load_kernel(kKernels<DenseArguments>[i / 2][i % 2]);
     load_kernel(kKernels<PickedArguments>[i / 2][i % 2]);
