@@ -14,7 +14,7 @@ from ntx.errors import BudgetError
 from ntx.plan.options import RuntimeOptions
 from ntx.plan.plan import Plan
 from ntx.power.sensors import Sensors, find_sensors
-from ntx.runtime.devices import OpenDevice
+from ntx.runtime.devices import OpenDevice, open_device
 from ntx.runtime.holdings import Holdings, assuming
 from ntx.runtime.runner import Runner
 from ntx.runtime.setup import Setup, prepare
@@ -59,6 +59,7 @@ class Room(Mapping[str, Load]):
         self._service = service
         self._tenants: dict[str, _Tenant] = {}
         self._program = 0  # the process without a model, or a stored one's tokenizer
+        self._counts_cuda = False
         self._gpu: OpenDevice | None = None
 
     def __getitem__(self, name: str) -> Load:
@@ -150,6 +151,7 @@ class Room(Mapping[str, Load]):
     def _first_that_fits(
         self, recipe: Recipe, staying: Collection[str], attempt: Callable[[RuntimeOptions], Result]
     ) -> Result:
+        self._count_cuda(recipe.opened.options.device)
         release_free_memory()
         usual = self._holdings(staying)
         aside = _set_aside(recipe.opened.options.ram)
@@ -166,6 +168,16 @@ class Room(Mapping[str, Load]):
                 except BudgetError as error:
                     refusal = str(error)
         raise BudgetError(refusal)
+
+    def _count_cuda(self, device: str) -> None:
+        """It takes RAM that no model gives back, and so belongs to the program. A plan would open it too late."""
+        if device == "cpu" or self._counts_cuda:
+            return
+        before = psutil.Process().memory_info().rss
+        open_device(device, threads=1)
+        self._counts_cuda = True
+        if self._program:
+            self._program += max(0, psutil.Process().memory_info().rss - before)
 
     def _holdings(self, staying: Collection[str]) -> Holdings:
         stored = self._service.catalog.opened_from_store
