@@ -52,7 +52,10 @@ struct Stage {
   static constexpr int kRowBytes = kStep / F::kWeights * F::kBytes;
   static constexpr int kUnits = ceil_div(kRowBytes + 16 - F::kAlign, 16);  // it starts anywhere in the first
   static constexpr int kPitch = (kUnits | 1) * 16;                         // odd, against bank conflicts
-  static constexpr int kBytes = kTileRows * kPitch;
+  // A misaligned word is put together from two, and the last row's must not reach into a stage that is
+  // filling.
+  static constexpr bool kReadsOn = F::kAlign < 4 && kRowBytes + 16 - F::kAlign + 4 > kPitch;
+  static constexpr int kBytes = kTileRows * kPitch + 16 * kReadsOn;
 };
 
 struct FewRowsArguments {
