@@ -8,11 +8,12 @@ import ollama
 import pytest
 from ntx.model.synth import Dimensions, write_random_model
 
-from ntx.errors import EngineError, UsageError
+from ntx.errors import BudgetError, EngineError, UsageError
 from ntx.gguf.file import GgufFile
 from ntx.library.turns import Turns
 from ntx.plan.config import Config, load_config, write_config
 from ntx.plan.lineup import ModelTable
+from ntx.runtime import devices
 from ntx.runtime.devices import OpenDevice
 from ntx.serve import keeper
 from ntx.store.shelf import Shelf, StoredModel
@@ -130,10 +131,35 @@ def test_the_budget_counts_a_cache_that_is_still_empty(serve):
         assert (house.answerer(name), house.loaded()) == (name, loaded)
 
 
-def test_on_a_gpu_a_model_stays_only_if_it_costs_the_next_no_vram(serve, monkeypatch):
+@pytest.fixture
+def emulated_gpu(monkeypatch):
     if not EMULATOR.exists():
         lacking(Need.EMULATOR, "this build has no CUDA emulator; `make test` builds one")
     monkeypatch.setenv("NTX_CUDA_LIBRARY", str(EMULATOR))
+
+
+@pytest.mark.parametrize("first", ["cuda", "cpu"])
+def test_the_ram_that_cuda_takes_counts_as_the_programs(serve, emulated_gpu, monkeypatch, first):
+    """The emulator takes next to none, so ballast stands for a driver's."""
+    open_cuda, ballast = devices._open_cuda, []
+
+    def with_ballast(library):
+        ballast[:] = ballast or [b"x" * (400 << 20)]
+        return open_cuda(library)
+
+    monkeypatch.setattr(devices, "_open_cuda", with_ballast)
+    runtime = f"[runtime]\nthreads = 1\nctx = 64\n{ram_beyond_this_process(300)}\n"
+    text = f'{runtime}[models.big]\nmodel = "big.gguf"\ndevice = "{first}"\n'
+    if first == "cuda":
+        with pytest.raises(BudgetError, match="of RAM"):
+            serve(text)
+    else:
+        house = serve(f'{text}[models.small]\nmodel = "small.gguf"\ndevice = "cuda"')
+        assert "of RAM" in house.call("/api/generate", {"model": "small"}).json["error"]
+        assert house.loaded() == {"big"}
+
+
+def test_on_a_gpu_a_model_stays_only_if_it_costs_the_next_no_vram(serve, emulated_gpu):
     on_cpu = '[models.aside]\nmodel = "small.gguf"\ndevice = "cpu"\n'
     gpu = '[runtime]\ndevice = "cuda"\nthreads = 1\nctx = 64\n'
     roomy = serve(gpu + TWO)

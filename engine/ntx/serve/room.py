@@ -170,7 +170,7 @@ class Room(Mapping[str, Load]):
         raise BudgetError(refusal)
 
     def _count_cuda(self, device: str) -> None:
-        """It takes RAM that no model gives back, and so belongs to the program. A plan would open it too late."""
+        """No model gives its RAM back, so that belongs to the program. A plan would open it too late."""
         if device == "cpu" or self._counts_cuda:
             return
         before = psutil.Process().memory_info().rss
