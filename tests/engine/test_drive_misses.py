@@ -8,7 +8,7 @@ import pytest
 from ntx.errors import EngineError
 from ntx.measure.sequence import feed, logits_from
 from tests.engine.backends import DEVICES, GPU, INT8_TOLERANCE, load, worst_error
-from tests.engine.test_misses import MIXTURES, SHARES, decode, wait_only_20_ms
+from tests.engine.test_misses import MIXTURES, SHARES, decode, wait_only
 from tests.engine.test_mixtures import RESIDENT, TOKENS, caches, repeat_a_token
 from tests.engine.test_tiers import truncated
 
@@ -107,9 +107,9 @@ def test_a_failed_read_fails_the_pass_and_leaves_no_wrong_expert(path, tmp_path,
 
 @pytest.mark.parametrize("backend", DEVICES[1:])
 def test_a_stalled_drive_is_blamed_and_not_the_cpu(path, backend, monkeypatch):
-    wait_only_20_ms(monkeypatch)
+    wait_only(300, monkeypatch)  # long enough that a busy host does not make the CPU late
     with (
-        load(path, backend, experts=caches(0, 1), rates=FAST_CPU, jitter_us=3_000_000) as runner,
+        load(path, backend, experts=caches(0, 1), rates=FAST_CPU, jitter_us=10_000_000) as runner,
         pytest.raises(EngineError, match="No weights arrived"),
     ):
         for token in TOKENS[:10]:

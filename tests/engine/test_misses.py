@@ -133,10 +133,10 @@ def test_experts_that_stay_in_use_trade_places_with_idle_ones(qwen, backend):
         np.testing.assert_array_equal(after, runner.logits(17))
 
 
-def wait_only_20_ms(monkeypatch):
+def wait_only(milliseconds, monkeypatch):
     def impatient(*arguments):
         layout = model_layout(*arguments)
-        layout.stream.timeout = timedelta(milliseconds=20)
+        layout.stream.timeout = timedelta(milliseconds=milliseconds)
         return layout
 
     model_layout = runners.model_layout
@@ -145,7 +145,7 @@ def wait_only_20_ms(monkeypatch):
 
 @pytest.mark.parametrize("backend", DEVICES[1:])
 def test_the_device_does_not_wait_for_ever(qwen, backend, monkeypatch):
-    wait_only_20_ms(monkeypatch)
+    wait_only(20, monkeypatch)
     # One layer in four finds the CPU asleep.
     with load(qwen, backend, experts=caches(0, 36), rates=SHARES["cpu alone"], jitter_us=600_000) as runner:
         outcomes = {}
