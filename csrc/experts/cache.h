@@ -45,6 +45,7 @@ class ExpertCache {
   bool would_keep(int expert);
   bool has_slot_in_ram(int expert) const { return entries_[expert].slots[kInRam]; }
   bool has_arrived(int expert) const;
+  const Source& source() const { return source_; }
 
   // Moves an expert from RAM to the device, if it is clearly likelier than one there. Returns the bytes that
   // this puts on the link.

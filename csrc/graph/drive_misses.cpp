@@ -112,13 +112,21 @@ void DriveMisses::compute_arrived(cpu::Multiplier& multiplier, const HostLayer& 
 void DriveMisses::serve(cpu::Multiplier& multiplier, int layer, std::span<const Pick> picks, int later_layers,
                         const float* logits) {
   hold(layer, picks);
+  double waited = 0;
   do {
+    const double began_at = host_stamp()();
     if (start_reads() && later_layers > 0)
       guesser_.read(layers_.subspan(layer + 1, std::exchange(later_layers, 0)), logits);
     if (waiting_.empty()) return;
     await_any();
+    longest_wait_ = greater(longest_wait_, waited += host_stamp()() - began_at);
     compute_arrived(multiplier, layers_[layer], picks);
   } while (!waiting_.empty());
+}
+
+void DriveMisses::check_waits() const {
+  if (std::chrono::duration<double>(2 * longest_wait_) > layout_.stream.timeout)
+    throw layout_.stream.stalled(cache_.source());
 }
 
 void DriveMisses::observe(int layer) {

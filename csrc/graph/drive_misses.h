@@ -20,6 +20,7 @@ class DriveMisses {
   DriveMisses(const ExpertLayout& layout, std::span<const HostLayer> layers, ExpertCache& cache,
               ExpertUsage& usage, ExpertCounts& counts, JobOf job_of, Trace& trace);
 
+  void begin_pass() { longest_wait_ = 0; }
   // Until `ready`, the CPU's caches fetch what was guessed for the layer.
   void warm(cpu::Multiplier& multiplier, int layer, const std::function<bool()>& ready);
   // Computes the layer's misses. `logits` are those of so many later layers.
@@ -30,6 +31,9 @@ class DriveMisses {
 
   // Between passes.
   double take_waited_seconds() { return std::exchange(waited_seconds_, 0); }
+  // After a failed pass. Throws if waiting for the drive used up most of the device's patience in one layer,
+  // which it can do without any single read timing out.
+  void check_waits() const;
 
  private:
   void hold(int layer, std::span<const Pick> picks);
@@ -49,6 +53,7 @@ class DriveMisses {
   std::vector<int> row_of_place_;
   std::vector<int> waiting_, computed_;  // the layer's misses
   double waited_seconds_ = 0;            // for the drive
+  double longest_wait_ = 0;              // of one layer in this pass, for slots too
 };
 
 }  // namespace ntx

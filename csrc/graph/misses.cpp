@@ -201,6 +201,7 @@ void Misses::add_product(int layer, const ExpertJob& job, int part, int place, i
 
 void Misses::serve(cpu::Multiplier& multiplier) {
   const std::atomic_ref posted(*at<uint32_t>(host_, kPosted));
+  if (drive_) drive_->begin_pass();
   for (int layer = pass_layers_.first; layer < end_layer(); ++layer) {
     // The device does not wait in a layer without misses, so it may be further on.
     const std::function<bool()> ready = [&, wanted = ticket(layer)] {

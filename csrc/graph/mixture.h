@@ -41,7 +41,7 @@ class Mixture {
   void combine();
   // After an abandoned pass.
   void settle();
-  // Once its helper is idle: throws if a read has failed there.
+  // After a failed pass, once its helper is idle: throws if the drive was the cause.
   void check_reads();
 
   // Once settled, and just before the Loans move.

@@ -111,6 +111,7 @@ void Mixture::end_pass() {
 
 void Mixture::check_reads() {
   if (misses_) misses_->check_reads();
+  if (drive_misses_) drive_misses_->check_waits();
 }
 
 void Mixture::review_picks() {

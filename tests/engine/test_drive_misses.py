@@ -106,11 +106,12 @@ def test_a_failed_read_fails_the_pass_and_leaves_no_wrong_expert(path, tmp_path,
 
 
 @pytest.mark.parametrize("backend", DEVICES[1:])
-def test_a_stalled_drive_is_blamed_and_not_the_cpu(path, backend, monkeypatch):
-    wait_only(300, monkeypatch)  # long enough that a busy host does not make the CPU late
+@pytest.mark.parametrize("jitter_us", [8_000_000, 900_000], ids=["one read", "only several together"])
+def test_a_stalled_drive_is_blamed_and_not_the_cpu(path, backend, jitter_us, monkeypatch):
+    wait_only(1000, monkeypatch)  # long enough that a busy host does not make the CPU late
     with (
-        load(path, backend, experts=caches(0, 1), rates=FAST_CPU, jitter_us=10_000_000) as runner,
+        load(path, backend, experts=caches(0, 1), rates=FAST_CPU, jitter_us=jitter_us) as runner,
         pytest.raises(EngineError, match="No weights arrived"),
     ):
-        for token in TOKENS[:10]:
-            feed(runner, [token])
+        for _ in range(100):
+            feed(runner, [5])
