@@ -17,10 +17,9 @@ from ntx.runtime import devices
 from ntx.runtime.devices import OpenDevice
 from ntx.serve import keeper
 from ntx.store.shelf import Shelf, StoredModel
-from tests.engine.backends import EMULATOR
+from tests.engine.backends import selecting
 from tests.serve.house import House, ram_beyond_this_process
 from tests.serve.rig import CHAT, HELLO, wait_until
-from tests.support.needs import Need, lacking
 from tests.support.small_gguf import CHAT_KEYS, write_small_gguf
 
 CPU = '[runtime]\ndevice = "cpu"\nthreads = 1\nctx = 256\n'
@@ -133,9 +132,8 @@ def test_the_budget_counts_a_cache_that_is_still_empty(serve):
 
 @pytest.fixture
 def emulated_gpu(monkeypatch):
-    if not EMULATOR.exists():
-        lacking(Need.EMULATOR, "this build has no CUDA emulator; `make test` builds one")
-    monkeypatch.setenv("NTX_CUDA_LIBRARY", str(EMULATOR))
+    for name, value in selecting("emulated")[1].items():
+        monkeypatch.setenv(name, value)
 
 
 @pytest.mark.parametrize("first", ["cuda", "cpu"])
@@ -293,10 +291,7 @@ def test_a_model_whose_passes_keep_failing_is_loaded_afresh(serve):
     assert (house.ask("").status, house.fault) == (200, None)
 
 
-def test_a_gpu_that_is_lost_ends_the_server(serve, monkeypatch):
-    if not EMULATOR.exists():
-        lacking(Need.EMULATOR, "this build has no CUDA emulator; `make test` builds one")
-    monkeypatch.setenv("NTX_CUDA_LIBRARY", str(EMULATOR))
+def test_a_gpu_that_is_lost_ends_the_server(serve, emulated_gpu, monkeypatch):
     house = serve('model = "small.gguf"\n[runtime]\ndevice = "cuda"\nthreads = 1\nctx = 64')
     house.runner("small").forward = failing
     monkeypatch.setattr(OpenDevice, "memory", failing)
