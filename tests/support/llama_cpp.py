@@ -66,6 +66,7 @@ def perplexity(programs, model, text_file=None, *, chunks=CHUNKS, chunk_tokens=C
     def measure():
         window = ["-c", chunk_tokens, "-b", chunk_tokens]
         arguments = ["-m", model, "-f", text_file, *window, "-t", _threads(), "--no-warmup", "--no-escape"]
+        arguments.append("--no-repack")  # repacked weights bypass BLAS, for int8 kernels that lose over 1%
         # llama-perplexity may exit before its logger has written the last lines. Its figure after each
         # chunk covers all chunks so far, so a longer run shows the same figure further from the end.
         for extra in (0, 1, 4):
@@ -75,7 +76,7 @@ def perplexity(programs, model, text_file=None, *, chunks=CHUNKS, chunk_tokens=C
         pytest.fail(f"llama-perplexity gave no figure for {chunks} chunks:\n{result.stderr[-2000:]}")
 
     inputs = map(content_digest, (programs / "llama-perplexity", model, text_file))
-    return cached_value(digest("perplexity", *inputs, chunks, chunk_tokens), measure)
+    return cached_value(digest("perplexity without repacking", *inputs, chunks, chunk_tokens), measure)
 
 
 def library_1_0(programs):
