@@ -59,14 +59,17 @@ def quantize(programs, source, quant):
     )
 
 
+def _scoring_flags(chunk_tokens):
+    # Repacked weights bypass BLAS, for int8 kernels that lose over 1%.
+    return ["-c", chunk_tokens, "-b", chunk_tokens, "--no-warmup", "--no-escape", "--no-repack"]
+
+
 def perplexity(programs, model, text_file=None, *, chunks=CHUNKS, chunk_tokens=CHUNK_TOKENS):
     """What llama-perplexity reports, on `evaluation_file()` by default. Cached by the files' content."""
-    text_file = text_file or evaluation_file()
+    text_file, flags = text_file or evaluation_file(), _scoring_flags(chunk_tokens)
 
     def measure():
-        window = ["-c", chunk_tokens, "-b", chunk_tokens]
-        arguments = ["-m", model, "-f", text_file, *window, "-t", _threads(), "--no-warmup", "--no-escape"]
-        arguments.append("--no-repack")  # repacked weights bypass BLAS, for int8 kernels that lose over 1%
+        arguments = ["-m", model, "-f", text_file, "-t", _threads(), *flags]
         # llama-perplexity may exit before its logger has written the last lines. Its figure after each
         # chunk covers all chunks so far, so a longer run shows the same figure further from the end.
         for extra in (0, 1, 4):
@@ -76,7 +79,7 @@ def perplexity(programs, model, text_file=None, *, chunks=CHUNKS, chunk_tokens=C
         pytest.fail(f"llama-perplexity gave no figure for {chunks} chunks:\n{result.stderr[-2000:]}")
 
     inputs = map(content_digest, (programs / "llama-perplexity", model, text_file))
-    return cached_value(digest("perplexity without repacking", *inputs, chunks, chunk_tokens), measure)
+    return cached_value(digest("perplexity", *inputs, chunks, *flags), measure)
 
 
 def library_1_0(programs):
@@ -102,18 +105,9 @@ def likeliest_tokens(programs, model, folder, count):
 def second_half_logprobs(programs, model, folder, count):
     """The same with log-probabilities, of which llama.cpp cuts off those more than 16 below the best."""
     library_1_0(programs)
-    saved, window = folder / "logits", ["-c", count, "-b", count, "--chunks", 1, "-t", _threads()]
-    run_program(
-        programs,
-        "llama-perplexity",
-        "-m",
-        model,
-        "-f",
-        evaluation_file(),
-        *window,
-        "--save-all-logits",
-        saved,
-    )
+    saved = folder / "logits"
+    arguments = ["-m", model, "-f", evaluation_file(), "-t", _threads(), *_scoring_flags(count)]
+    run_program(programs, "llama-perplexity", *arguments, "--chunks", 1, "--save-all-logits", saved)
     _, vocab_size, _ = np.fromfile(saved, np.int32, 3, offset=8)
     tokens = np.fromfile(saved, np.int32, count, offset=20)
     # Each row is two floats, and then log-probabilities in sixteen bits.
