@@ -1,4 +1,4 @@
-"""The plan's prefill beside what an H200 did, as in docs/benchmarks.md, at the rates that its probes gave."""
+"""The plan's prefill beside what an H200 did in the benchmarks' cases, at the rates that its probes gave."""
 
 import functools
 from dataclasses import replace
